@@ -1,0 +1,65 @@
+"""Which schedules of a workload have been measured, and which is best."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from fusetune.core.device import Device
+from fusetune.core.workload import Workload
+from fusetune.records.record import Failure, Record, Timing
+
+ScheduleKey = tuple[str, tuple[tuple[str, int], ...]]
+
+UNCONFIRMED_PENALTY = 1.15
+"""The fastest of many single timings owes something to luck: it must beat a confirmed one by this."""
+
+
+@dataclass(frozen=True)
+class Standing:
+    """What all the records of one schedule amount to."""
+
+    key: ScheduleKey
+    seconds: float
+    confirmed: bool
+
+
+class RecordIndex:
+    """Records by workload and device. No answer depends on the order in which they were added."""
+
+    def __init__(self, records: Iterable[Record] = ()) -> None:
+        self.records: list[Record] = []
+        self._groups: dict[tuple[Workload, Device], list[Record]] = defaultdict(list)
+        for record in records:
+            self.add(record)
+
+    def add(self, record: Record) -> None:
+        self.records.append(record)
+        self._groups[record.workload, record.device].append(record)
+
+    def outcomes(
+        self, workload: Workload, device: Device, revisions: Mapping[str, int]
+    ) -> dict[ScheduleKey, list[Timing | Failure]]:
+        """Return the outcomes for this very workload and device, and these template revisions."""
+        outcomes = defaultdict(list)
+        for record in self._groups.get((workload, device), ()):
+            if revisions.get(record.template) == record.revision:
+                key = record.template, tuple(sorted(record.knobs.items()))
+                outcomes[key].append(record.outcome)
+        return dict(outcomes)
+
+
+def rank(outcomes: Mapping[ScheduleKey, list[Timing | Failure]]) -> list[Standing]:
+    """Return the usable schedules, best first. One that was ever wrong or crashed is not usable."""
+    standings = []
+    for key, history in outcomes.items():
+        timings = [outcome for outcome in history if isinstance(outcome, Timing)]
+        if timings and Failure("wrong") not in history and Failure("crash") not in history:
+            confirmed = [timing for timing in timings if timing.confirmed]
+            # Other work on the machine only ever adds time, so the lowest is the truest.
+            seconds = min(timing.seconds for timing in confirmed or timings)
+            standings.append(Standing(key, seconds, bool(confirmed)))
+    return sorted(
+        standings, key=lambda s: (s.seconds * (1 if s.confirmed else UNCONFIRMED_PENALTY), s.key)
+    )

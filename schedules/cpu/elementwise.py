@@ -1,0 +1,73 @@
+"""Elementwise regions, and copies from one layout to another."""
+
+from functools import cached_property
+from math import prod
+
+from fusetune.core.view import View
+from fusetune.core.workload import Workload
+from fusetune.schedules.cpu import loops
+from fusetune.schedules.cpu import register_tile as rt
+from fusetune.schedules.cpu.loops import Tensor, ceil_div
+from fusetune.schedules.cpu.writer import Writer
+from fusetune.schedules.template import Estimate, Knobs, Program, Space, Template
+
+
+class Elementwise(Template):
+    """Walks the output in memory order, as rows along which every operand has a single stride.
+
+    parallel for row, span of the row:
+        for vector of the span: write the first operand through the epilogue
+    """
+
+    name = "cpu.elementwise"
+    revision = 1
+
+    @staticmethod
+    def accepts(workload: Workload) -> bool:
+        return workload.family == "elementwise"
+
+    @cached_property
+    def _row_axes(self) -> int:
+        order = self.workload.output.view.order
+        views = [each.view.permute(order) for each in (*self.workload.inputs, self.workload.output)]
+        for count in range(len(order), 1, -1):
+            if all(len(view.merge(len(order) - count, count).axes[1]) <= 1 for view in views):
+                return count
+        return min(1, len(order))
+
+    def _arrange(self, view: View) -> View:
+        ordered = view.permute(self.workload.output.view.order)
+        return ordered.merge(len(view.axes) - self._row_axes, self._row_axes)
+
+    def define_space(self) -> Space:
+        _, length = self._arrange(self.workload.output.view).shape
+        return Space({"span": [n for n in (256, 2048, 16384) if n == 256 or n < 8 * length]})
+
+    def estimate(self, knobs: Knobs) -> Estimate:
+        rows, length = self._arrange(self.workload.output.view).shape
+        tasks = rows * ceil_div(length, knobs["span"])
+        balance = rt.imbalance(tasks, self.device.threads)
+        traffic = 4 * prod(self.workload.output.shape) * (1 + len(self.workload.inputs))
+        cycles = (traffic / rt.L3_BYTES_PER_CYCLE + 10 * tasks) * balance / self.device.threads
+        return Estimate(
+            (cycles + 3000) * rt.SECONDS_PER_CYCLE,
+            {"rows": rows, "length": length, "balance": balance},
+        )
+
+    def emit(self, knobs: Knobs) -> Program:
+        workload, span = self.workload, knobs["span"]
+        first = workload.operands[0]
+        rows, length = self._arrange(workload.output.view).shape
+        lanes = self.device.lanes if first.dtype == "float32" else 1
+
+        def body() -> None:
+            buffer = loops.parameter(first.size, first.dtype)
+            source = Tensor(buffer, self._arrange(first.view), lanes)
+            writer = Writer.declare(workload, self._arrange, lanes)
+            with loops.parallel(rows, ceil_div(length, span)) as (row, number):
+                for size in loops.tile_sizes(number, length, span):
+                    for start, count in loops.tiles(size, lanes):
+                        indices = [row, number * span + start]
+                        writer.write(indices, source.load(indices, count), count)
+
+        return Program(loops.define(body), 1)

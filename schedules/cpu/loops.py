@@ -1,0 +1,205 @@
+"""Loop nests and vector accesses, written directly as TIR.
+
+An `Index` is an integer or a TIR expression. Ragged tails are peeled into code of their own, never
+guarded inside a loop: a guard there stops LLVM from keeping a tile in registers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+from tvm import tirx
+from tvm.script.ir_builder import IRBuilder
+from tvm.tirx.script import builder as tir
+
+from fusetune.core.view import View
+from fusetune.core.workload import Operand
+
+Index = Any
+Expr = Any
+Buffer = Any
+
+LINE = 16
+"""float32 elements in a cache line."""
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def integer(value: Index) -> Expr:
+    return tirx.IntImm("int64", value) if isinstance(value, int) else value
+
+
+def splat(value: Expr | float, lanes: int) -> Expr:
+    scalar = tirx.FloatImm("float32", value) if isinstance(value, int | float) else value
+    return tirx.Broadcast(scalar, lanes) if lanes > 1 else scalar
+
+
+def head(vector: Expr, lanes: int, of: int) -> Expr:
+    """Return the first `lanes` elements of a vector `of` that many."""
+    return vector if lanes == of else tirx.Shuffle([vector], list(range(lanes)))
+
+
+def let(value: Index) -> Index:
+    """Compute `value` here, once."""
+    return value if isinstance(value, int) else tir.Bind(value)
+
+
+def _positions(start: Index, lanes: int, stride: int = 1) -> Expr:
+    return tirx.Ramp(integer(start), integer(stride), lanes) if lanes > 1 else integer(start)
+
+
+def load(buffer: Buffer, start: Index, lanes: int = 1) -> Expr:
+    return tirx.BufferLoad(buffer, [_positions(start, lanes)])
+
+
+def store(buffer: Buffer, start: Index, value: Expr, lanes: int = 1) -> None:
+    tir.buffer_store(buffer, value, [_positions(start, lanes)])
+
+
+def prefetch(buffer: Buffer, position: Index) -> None:
+    """Ask for a cache line. The position may lie past the buffer's end: a prefetch never faults."""
+    address = tirx.address_of(load(buffer, position))
+    read, keep_in_all_levels, data_cache = 0, 3, 1
+    tir.evaluate(
+        tirx.call_intrin("void", "tirx.prefetch", address, read, keep_in_all_levels, data_cache)
+    )
+
+
+def registers(size: int) -> Buffer:
+    """Allocate a small array, which stays in registers if only constants index it."""
+    # Without the annotation TVM takes even a "local" buffer from its workspace pool.
+    on_stack = {"disable_lower_builtin": True}
+    return tir.alloc_buffer([integer(size)], "float32", layout=None, annotations=on_stack)
+
+
+def workspace(size: int) -> Buffer:
+    """Allocate a buffer from the running thread's pool, for the rest of the enclosing loop body."""
+    return tir.alloc_buffer([integer(size)], "float32", layout=None)
+
+
+@contextmanager
+def serial(start: Index, stop: Index | None = None) -> Iterator[Index]:
+    if stop is None:
+        start, stop = 0, start
+    with tir.serial(integer(start), integer(stop)) as index:
+        yield index
+
+
+@contextmanager
+def unrolled(extent: int) -> Iterator[Index]:
+    with tir.unroll(integer(0), integer(extent)) as index:
+        yield index
+
+
+@contextmanager
+def parallel(*extents: int) -> Iterator[list[Index]]:
+    """Loop over a grid. Each thread takes one contiguous, equal run of it."""
+    with tir.parallel(integer(0), integer(prod(extents))) as task:
+        yield unravel(task, extents)
+
+
+def unravel(index: Index, extents: Sequence[int]) -> list[Index]:
+    """Split a row-major index into one index for each extent."""
+    indices = []
+    for extent in reversed(extents[1:]):
+        indices.append(let(index % extent) if extent > 1 else 0)
+        index = index // extent
+    return [let(index), *reversed(indices)] if extents else []
+
+
+@contextmanager
+def when(condition: Expr) -> Iterator[None]:
+    with tir.If(condition), tir.Then():
+        yield
+
+
+def branches(condition: Expr) -> Iterator[bool]:
+    """Write both sides of a branch, giving the condition's value on each."""
+    with tir.If(condition):
+        with tir.Then():
+            yield True
+        with tir.Else():
+            yield False
+
+
+def smaller(a: Index, b: Index) -> Expr:
+    return tirx.min(integer(a), integer(b))
+
+
+def within(indices: Sequence[Index], shape: Sequence[int]) -> Expr:
+    pairs = zip(map(integer, indices), shape, strict=True)
+    return tirx.all(*(tirx.And(index >= 0, index < length) for index, length in pairs))
+
+
+def either(condition: Expr, value: Expr, fallback: float, lanes: int) -> Expr:
+    """Choose by a branch, so that `value` may be a load that is valid only under `condition`."""
+    return tirx.if_then_else(condition, value, splat(fallback, lanes))
+
+
+def tiles(length: int, tile: int) -> Iterator[tuple[Index, int]]:
+    """Loop over `length` in tiles, giving (start, size): first the whole tiles, then the rest."""
+    if length >= tile:
+        with serial(length // tile) as index:
+            yield index * tile, tile
+    if length % tile:
+        yield length - length % tile, length % tile
+
+
+def tile_sizes(index: Index, length: int, tile: int) -> Iterator[int]:
+    """Branch on whether tile number `index` is whole or the ragged last one, giving its size."""
+    whole, rest = divmod(length, tile)
+    if not (whole and rest):
+        yield rest or tile
+        return
+    for is_whole in branches(integer(index) < whole):
+        yield tile if is_whole else rest
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A buffer seen through a view. Vectors run along the view's last axis.
+
+    No vector crosses a multiple of `grain` on that axis. This lets an axis with several factors,
+    such as one that is split into heads, keep plain vector accesses.
+    """
+
+    buffer: Buffer
+    view: View
+    grain: int = 1
+
+    def _positions(self, indices: Sequence[Index], lanes: int) -> Expr:
+        axis = self.view.axes[-1] if self.view.axes else ()
+        if lanes == 1 or len(axis) == 1 or (self.grain > 1 and axis[-1][0] % self.grain == 0):
+            return _positions(self.view.locate(indices), lanes, axis[-1][1] if axis else 0)
+        return self.view.locate([*indices[:-1], _positions(indices[-1], lanes)])
+
+    def load(self, indices: Sequence[Index], lanes: int = 1) -> Expr:
+        if lanes > 1 and all(stride == 0 for _, stride in self.view.axes[-1]):
+            return splat(self.load([*indices[:-1], 0]), lanes)
+        return tirx.BufferLoad(self.buffer, [self._positions(indices, lanes)])
+
+    def store(self, indices: Sequence[Index], value: Expr, lanes: int = 1) -> None:
+        tir.buffer_store(self.buffer, value, [self._positions(indices, lanes)])
+
+
+def parameter(size: int, dtype: str = "float32") -> Buffer:
+    """Declare the function's next argument, a flat buffer."""
+    return tir.arg("buffer", tir.buffer([integer(size)], dtype, layout=None))
+
+
+def tensor_parameter(operand: Operand) -> Tensor:
+    return Tensor(parameter(operand.size, operand.dtype), operand.view)
+
+
+def define(write_body: Callable[[], None]) -> tirx.PrimFunc:
+    """Return the function whose arguments and statements `write_body` declares."""
+    with IRBuilder() as builder, tir.prim_func():
+        tir.func_attr({"tirx.noalias": True, "fusetune.direct": True})
+        write_body()
+    return builder.get()

@@ -1,0 +1,151 @@
+"""The innermost block of every matrix product: rows × vectors of sums, held in registers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fusetune.core.device import Device
+from fusetune.core.view import Axis, axis_length
+from fusetune.schedules.cpu import loops
+from fusetune.schedules.cpu.loops import LINE, Buffer, Expr, Index, ceil_div
+
+SECONDS_PER_CYCLE = 1 / 3e9
+"""A nominal clock. Estimates only rank schedules, and the cost model learns the true scale."""
+DRAM_BYTES_PER_CYCLE = 8
+L3_BYTES_PER_CYCLE = 20
+L2_BYTES_PER_CYCLE = 40
+
+
+class RegisterTile:
+    """Sums for `rows` rows of `vectors` vectors each, which start at zero."""
+
+    def __init__(self, rows: int, vectors: int, lanes: int) -> None:
+        self.rows, self.vectors, self.lanes = rows, vectors, lanes
+        self._sums = loops.registers(rows * vectors * lanes)
+        for row, vector in self.cells():
+            self.put(row, vector, loops.splat(0.0, lanes))
+
+    def cells(self) -> Iterator[tuple[Index, Index]]:
+        with loops.unrolled(self.rows) as row, loops.unrolled(self.vectors) as vector:
+            yield row, vector
+
+    def get(self, row: Index, vector: Index) -> Expr:
+        return loops.load(self._sums, (row * self.vectors + vector) * self.lanes, self.lanes)
+
+    def put(self, row: Index, vector: Index, value: Expr) -> None:
+        loops.store(self._sums, (row * self.vectors + vector) * self.lanes, value, self.lanes)
+
+    def accumulate(
+        self,
+        left: Buffer,
+        row_starts: Sequence[Index],
+        depth: Axis,
+        panel: Buffer,
+        panel_start: Index,
+        panel_width: int,
+        *,
+        unroll: int,
+        ahead: tuple[Index, Index] | None,
+    ) -> None:
+        """Add the products of rows of `left`, each walked along `depth`, with a packed panel.
+
+        Weights come from main memory, so the tiles that share a panel fetch the next one between
+        them while they compute. `ahead` is (this tile's number, the number of those tiles).
+        """
+        length = axis_length(depth)
+        *outer, (inner, stride) = depth or ((1, 0),)
+        with ExitStack() as nest:
+            offset, step = 0, 0
+            for extent, outer_stride in outer:
+                index = nest.enter_context(loops.serial(extent))
+                offset, step = offset + index * outer_stride, step * extent + index
+            for start, size in loops.tiles(inner, unroll):
+                first = loops.let(step * inner + start)
+                if ahead is not None:
+                    number, count = ahead
+                    share = ceil_div(panel_width, count)
+                    target = panel_start + length * panel_width + (number * length + first) * share
+                    for line in range(0, size * share, LINE):
+                        loops.prefetch(panel, target + line)
+                with loops.unrolled(size) as k:
+                    column = offset + (start + k) * stride
+                    scalars = [loops.load(left, row + column) for row in row_starts]
+                    self._multiply_add(scalars, panel, panel_start + (first + k) * panel_width)
+
+    def _multiply_add(self, scalars: Sequence[Expr], panel: Buffer, start: Index) -> None:
+        for row, scalar in enumerate(scalars):
+            repeated = loops.let(loops.splat(scalar, self.lanes))
+            with loops.unrolled(self.vectors) as vector:
+                weights = loops.load(panel, start + vector * self.lanes, self.lanes)
+                self.put(row, vector, repeated * weights + self.get(row, vector))
+
+
+def pack_panels(matrices: NDArray[Any], width: int) -> NDArray[Any]:
+    """Rearrange [..., depth, columns] into [..., panel, depth, width], padded with zeros."""
+    *batch, depth, columns = matrices.shape
+    packed = np.zeros((*batch, ceil_div(columns, width), depth, width), np.float32)
+    for panel, start in enumerate(range(0, columns, width)):
+        block = matrices[..., start : start + width]
+        packed[..., panel, :, : block.shape[-1]] = block
+    return packed
+
+
+def tile_choices(rows: int, columns: int, device: Device) -> dict[str, list[int]]:
+    """Return the heights and widths of tile that suit a product of this size."""
+    # Beyond 14 rows, their addresses no longer fit the general registers.
+    heights = [h for h in range(1, min(rows, 14) + 1) if h >= min(rows, 2)]
+    widths = [w for w in (1, 2, 3, 4, 5, 6, 8) if w <= ceil_div(columns, device.lanes)]
+    return {"rows": heights, "vectors": widths}
+
+
+def fills_registers(rows: int, vectors: int, all_rows: int, columns: int, device: Device) -> bool:
+    """Tell whether a tile fits the registers, and uses enough of them to be worth trying."""
+    largest = min(all_rows, 8) * min(ceil_div(columns, device.lanes), 4)
+    needed = rows * vectors + (vectors + 1 if rows > 1 else 2)
+    return needed <= device.registers and 8 * rows * vectors >= 3 * min(device.registers, largest)
+
+
+def _step_cycles(rows: int, vectors: int, panel_cycles: float) -> float:
+    """Cycles for one step of depth, on a core with two FMA and two load units."""
+    latency, issue = 4, (rows * vectors + rows + vectors + 3) / 4
+    return max(rows * vectors / 2, (rows + vectors) / 2, latency, panel_cycles) + 0.15 * issue
+
+
+def product_cycles(
+    size: tuple[int, int, int], rows: int, vectors: int, chunk: int, device: Device
+) -> float:
+    """Estimate an (M, K, N) product whose tiles go `chunk` steps deep before they store."""
+    all_rows, depth, columns = size
+    chunk_bytes = 4 * chunk * vectors * device.lanes
+    # The next chunk arrives while this one is read, so two must fit.
+    if 2 * chunk_bytes <= device.l1_bytes:
+        bandwidth = float("inf")
+    else:
+        bandwidth = L2_BYTES_PER_CYCLE if 2 * chunk_bytes <= device.l2_bytes else L3_BYTES_PER_CYCLE
+    cycles = 0.0
+    for height, down in _counts(all_rows, rows):
+        for width, across in _counts(ceil_div(columns, device.lanes), vectors):
+            step = _step_cycles(height, width, 4 * width * device.lanes / bandwidth)
+            cycles += down * across * (depth * step + depth / chunk * (height * width + 12))
+    return cycles
+
+
+def _counts(length: int, tile: int) -> list[tuple[int, int]]:
+    whole, rest = divmod(length, tile)
+    return [(tile, whole), (rest, 1)] if rest else [(tile, whole)]
+
+
+def imbalance(tasks: int, threads: int) -> float:
+    """Return the busiest thread's share of equal tasks, over a perfect share."""
+    return ceil_div(tasks, threads) * threads / tasks
+
+
+def block_choices(tiles: int, threads: int) -> list[int]:
+    """Return useful numbers of blocks to cut `tiles` into: 1, and multiples of the threads."""
+    counts = (threads * factor for factor in (1, 2, 4, 7, 14, 28, 56, 112))
+    return sorted({1, *(count for count in counts if count <= tiles)})

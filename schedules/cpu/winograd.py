@@ -1,0 +1,321 @@
+"""3×3 convolution by Winograd's F(m×m, 3×3), which needs up to five times fewer products."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fusetune.core.workload import Workload
+from fusetune.schedules.cpu import loops
+from fusetune.schedules.cpu import register_tile as rt
+from fusetune.schedules.cpu.cook_toom import Matrix, transforms
+from fusetune.schedules.cpu.loops import LINE, Buffer, Expr, Index, Tensor, ceil_div
+from fusetune.schedules.cpu.writer import Writer, channels_last
+from fusetune.schedules.template import Estimate, Knobs, Program, Space, Template
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """The sizes that follow from the knobs. A patch is the input of m×m output pixels."""
+
+    m: int
+    side: int
+    grid: tuple[int, int, int]
+    patches: int
+    channels: int
+    filters: int
+    height: int
+    width: int
+    tiles: int
+    panels: int
+    blocks: int
+    block_patches: int
+
+    @property
+    def points(self) -> int:
+        return self.side**2
+
+    # Each point has a plane of its own. An odd number of lines between them spreads one patch's
+    # points over the cache's sets.
+    @property
+    def input_plane(self) -> int:
+        return (ceil_div(self.block_patches * self.channels, LINE) | 1) * LINE
+
+    @property
+    def product_plane(self) -> int:
+        return (ceil_div(self.block_patches * self.width, LINE) | 1) * LINE
+
+
+class Winograd(Template):
+    """Transforms patches, multiplies them point by point with the filters, and transforms back.
+
+    parallel for block of patches:
+        transform the block's patches                  # they stay in this core's cache
+        for panel of filters:
+            for point, tile of patches: product[point] = patches[point] × panel[point]
+            transform the products back, and write them through the epilogue
+
+    With one block, all threads transform the patches into scratch, and a second launch shares out
+    the panels. Each weight is then read once, which suits small images with many channels.
+    """
+
+    name = "cpu.winograd"
+    revision = 1
+
+    @staticmethod
+    def accepts(workload: Workload) -> bool:
+        if workload.family != "conv":
+            return False
+        filters, params = workload.operands[1], workload.params
+        return (
+            filters.constant
+            and filters.shape[2:] == (3, 3)
+            and min(filters.shape[:2]) >= 8
+            and params["groups"] == 1
+            and {*params["strides"], *params["dilation"]} == {1}
+        )
+
+    def _plan(self, knobs: Knobs) -> _Plan:
+        images, filters, *pixels = self.workload.output.shape
+        m, height, width = knobs["m"], knobs["rows"], knobs["vectors"] * self.device.lanes
+        grid = images, ceil_div(pixels[0], m), ceil_div(pixels[1], m)
+        patches = grid[0] * grid[1] * grid[2]
+        tiles = ceil_div(patches, height)
+        return _Plan(
+            m=m,
+            side=m + 2,
+            grid=grid,
+            patches=patches,
+            channels=self.workload.operands[0].shape[1],
+            filters=filters,
+            height=height,
+            width=width,
+            tiles=tiles,
+            panels=ceil_div(filters, width),
+            blocks=knobs["blocks"],
+            block_patches=min(patches, ceil_div(tiles, knobs["blocks"]) * height),
+        )
+
+    def define_space(self) -> Space:
+        images, filters, height, width = self.workload.output.shape
+        most = images * ceil_div(height, 2) * ceil_div(width, 2)
+
+        def rule(knobs: Knobs) -> bool:
+            plan = self._plan(knobs)
+            return (
+                plan.height <= plan.patches
+                and plan.blocks <= plan.tiles
+                and rt.fills_registers(
+                    plan.height, knobs["vectors"], plan.patches, filters, self.device
+                )
+            )
+
+        choices = rt.tile_choices(most, filters, self.device) | {
+            "m": [m for m in (2, 3, 4, 5, 6) if m == 2 or m <= max(height, width)],
+            "blocks": rt.block_choices(most // 4, self.device.threads),
+            "unroll": [1, 2, 4],
+        }
+        return Space(choices, rule)
+
+    def estimate(self, knobs: Knobs) -> Estimate:
+        plan, device = self._plan(knobs), self.device
+        size = plan.patches, plan.channels, plan.filters
+        products = plan.points * rt.product_cycles(
+            size, plan.height, knobs["vectors"], plan.channels, device
+        )
+        products *= 1 + 0.01 * abs(knobs["unroll"] - 2)
+        vectors = ceil_div(plan.channels, device.lanes) + ceil_div(plan.filters, device.lanes)
+        transforming = plan.patches * plan.points * vectors * (2 + 0.4 * plan.m)
+        weight_bytes = 4 * plan.points * plan.channels * plan.filters
+        block_bytes = 4 * plan.points * (plan.input_plane + plan.product_plane)
+        readers = min(plan.blocks, device.threads)
+        streaming = weight_bytes * readers / rt.DRAM_BYTES_PER_CYCLE
+        if weight_bytes + block_bytes > device.l2_bytes:
+            streaming += weight_bytes * (plan.blocks - readers) / rt.L3_BYTES_PER_CYCLE
+        spilled = max(0.0, 1 - 0.6 * device.l2_bytes / block_bytes)
+        spills = spilled * block_bytes * plan.blocks * (1 + plan.panels) / rt.L3_BYTES_PER_CYCLE
+        if plan.blocks == 1:
+            balance = rt.imbalance(plan.panels, device.threads)
+        else:
+            balance = rt.imbalance(plan.tiles, device.threads)
+        cycles = max(products, streaming) + 0.2 * min(products, streaming) + transforming + spills
+        return Estimate(
+            (cycles * balance / device.threads + 5000) * rt.SECONDS_PER_CYCLE,
+            {
+                "patches": plan.patches,
+                "channels": plan.channels,
+                "filters": plan.filters,
+                "sums": plan.height * knobs["vectors"],
+                "ragged_rows": plan.patches % plan.height,
+                "ragged_columns": plan.filters % plan.width,
+                "tiles_per_block": plan.tiles / plan.blocks,
+                "panel_in_l1": 4 * plan.channels * plan.width / device.l1_bytes,
+                "block_in_l2": block_bytes / device.l2_bytes,
+                "weights_in_l2": weight_bytes / device.l2_bytes,
+                "balance": balance,
+                "streaming_share": streaming / products,
+                "transform_share": transforming / products,
+            },
+        )
+
+    def pack(self, knobs: Knobs, position: int, buffer: NDArray[Any]) -> NDArray[Any]:
+        """Transform the filters, in float64, into [panel, point, channel, filter of the panel]."""
+        if position != 1:
+            return buffer
+        plan, matrix = self._plan(knobs), transforms(knobs["m"], 3)[1]
+        filters = self.workload.operands[1].view.gather(buffer)
+        taps = filters.transpose(2, 3, 1, 0).reshape(9, plan.channels, plan.filters)
+        panels = np.moveaxis(rt.pack_panels(taps, plan.width), 1, 0)
+        both_axes = np.kron(matrix, matrix)
+        return np.stack([(both_axes @ panel.reshape(9, -1)).astype(np.float32) for panel in panels])
+
+    def emit(self, knobs: Knobs) -> Program:
+        plan, operand = self._plan(knobs), self.workload.operands[0]
+        products_size = plan.points * plan.product_plane
+
+        def body() -> None:
+            image = Tensor(loops.parameter(operand.size), channels_last(operand.view))
+            weights = loops.parameter(plan.panels * plan.points * plan.channels * plan.width)
+            writer = Writer.declare(self.workload, channels_last, self.device.lanes)
+
+            def finish_panel(panel: Index, first_tile: Index, end_tile: Index) -> None:
+                for size in loops.tile_sizes(panel, plan.filters, plan.width):
+                    with loops.serial(plan.points) as point:
+                        start = (panel * plan.points + point) * plan.channels * plan.width
+                        with loops.serial(first_tile, end_tile) as tile:
+                            operands = patches, weights, products
+                            number = tile - first_tile
+                            self._multiply(knobs, operands, point, start, tile, number, size)
+                    for patch, slot in _patches(plan, first_tile, end_tile):
+                        self._write_patch(plan, products, writer, patch, slot, panel, size)
+
+            if plan.blocks == 1:
+                patches = loops.parameter(plan.points * plan.input_plane)
+                with loops.parallel(plan.patches) as (patch,):
+                    self._read_patch(plan, image, patches, patch, patch)
+                with loops.parallel(plan.panels) as (panel,):
+                    products = loops.workspace(products_size)
+                    finish_panel(panel, 0, plan.tiles)
+                return
+            with loops.parallel(plan.blocks) as (block,):
+                patches = loops.workspace(plan.points * plan.input_plane)
+                products = loops.workspace(products_size)
+                first_tile = loops.let(block * plan.tiles // plan.blocks)
+                end_tile = loops.let((block + 1) * plan.tiles // plan.blocks)
+                for patch, slot in _patches(plan, first_tile, end_tile):
+                    self._read_patch(plan, image, patches, patch, slot)
+                with loops.serial(plan.panels) as panel:
+                    finish_panel(panel, first_tile, end_tile)
+
+        return Program(loops.define(body), 2 if plan.blocks == 1 else 1)
+
+    def _read_patch(
+        self, plan: _Plan, image: Tensor, patches: Buffer, patch: Index, slot: Index
+    ) -> None:
+        number, down, across = loops.unravel(patch, plan.grid)
+        (top, _), (left, _) = self.workload.params["padding"]
+        for channel, lanes in loops.tiles(plan.channels, self.device.lanes):
+
+            def read(y: Index, x: Index, channel: Index = channel, lanes: int = lanes) -> Expr:
+                pixel = [down * plan.m + y - top, across * plan.m + x - left]
+                inside = loops.within(pixel, image.view.shape[1:3])
+                return loops.either(inside, image.load([number, *pixel, channel], lanes), 0, lanes)
+
+            for y, x, value in _transform(transforms(plan.m, 3)[0], read, lanes):
+                position = (y * plan.side + x) * plan.input_plane + slot * plan.channels + channel
+                loops.store(patches, position, value, lanes)
+
+    def _multiply(
+        self,
+        knobs: Knobs,
+        operands: tuple[Buffer, Buffer, Buffer],
+        point: Index,
+        panel_start: Index,
+        tile: Index,
+        number: Index,
+        size: int,
+    ) -> None:
+        plan, lanes = self._plan(knobs), self.device.lanes
+        patches, weights, products = operands
+        for count in loops.tile_sizes(tile, plan.patches, plan.height):
+            sums = rt.RegisterTile(count, ceil_div(size, lanes), lanes)
+            start = loops.let(point * plan.input_plane + number * plan.height * plan.channels)
+            sums.accumulate(
+                patches,
+                [start + row * plan.channels for row in range(count)],
+                ((plan.channels, 1),),
+                weights,
+                loops.let(panel_start),
+                plan.width,
+                unroll=knobs["unroll"],
+                ahead=(number, plan.tiles // plan.blocks),
+            )
+            for row, vector in sums.cells():
+                position = point * plan.product_plane + (number * plan.height + row) * plan.width
+                loops.store(products, position + vector * lanes, sums.get(row, vector), lanes)
+
+    def _write_patch(
+        self,
+        plan: _Plan,
+        products: Buffer,
+        writer: Writer,
+        patch: Index,
+        slot: Index,
+        panel: Index,
+        size: int,
+    ) -> None:
+        number, down, across = loops.unravel(patch, plan.grid)
+        for start, lanes in loops.tiles(size, self.device.lanes):
+
+            def read(y: Index, x: Index, start: Index = start, lanes: int = lanes) -> Expr:
+                position = (y * plan.side + x) * plan.product_plane + slot * plan.width + start
+                return loops.load(products, position, lanes)
+
+            for y, x, value in _transform(transforms(plan.m, 3)[2], read, lanes):
+                pixel = [down * plan.m + y, across * plan.m + x]
+                with loops.when(loops.within(pixel, self.workload.output.shape[2:])):
+                    writer.write([number, *pixel, panel * plan.width + start], value, lanes)
+
+
+def _patches(plan: _Plan, first_tile: Index, end_tile: Index) -> Iterator[tuple[Index, Index]]:
+    """Loop over a block's patches, giving each one's number in the image and in the block."""
+    first = first_tile * plan.height
+    with loops.serial(first, loops.smaller(end_tile * plan.height, plan.patches)) as patch:
+        yield patch, patch - first
+
+
+def _transform(
+    matrix: Matrix, read: Callable[[Index, Index], Expr], lanes: int
+) -> Iterator[tuple[Index, int, Expr]]:
+    """Loop over the (row, column, value) of matrix @ block @ matrix.T."""
+    outputs, side = matrix.shape
+    halfway = loops.registers(outputs * side * lanes)
+    with loops.serial(side) as x:
+        column = [loops.let(read(y, x)) for y in range(side)]
+        for y, value in enumerate(_combine(matrix, column)):
+            loops.store(halfway, (y * side + x) * lanes, value, lanes)
+    with loops.serial(outputs) as row:
+        values = [loops.load(halfway, (row * side + x) * lanes, lanes) for x in range(side)]
+        for x, value in enumerate(_combine(matrix, values)):
+            yield row, x, value
+
+
+def _combine(matrix: Matrix, values: Sequence[Expr]) -> list[Expr]:
+    """Return matrix @ values, with each sum split so that LLVM finds the halves that rows share."""
+
+    def weighted(terms: list[tuple[float, Expr]]) -> Expr:
+        terms = sorted(terms, key=lambda term: abs(term[0]) != 1)
+        total = terms[0][1] if terms[0][0] == 1 else terms[0][1] * terms[0][0]
+        for weight, value in terms[1:]:
+            total = total - value if weight == -1 else total + value * weight
+        return total
+
+    results = []
+    for weights in matrix.tolist():
+        terms = list(zip(weights, values, strict=True))
+        results.append(loops.let(weighted([term for term in terms if term[0]])))
+    return results

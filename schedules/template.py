@@ -1,0 +1,113 @@
+"""What every template offers the search and the build."""
+
+from __future__ import annotations
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar
+
+from numpy.typing import NDArray
+from tvm.tirx import PrimFunc
+
+from fusetune.core.device import Device
+from fusetune.core.workload import Workload
+
+Knobs = Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Space:
+    """The values that each knob can take, and the rule that says which combinations are valid."""
+
+    choices: Mapping[str, Sequence[int]]
+    rule: Callable[[Knobs], bool] = lambda knobs: True
+
+    def __iter__(self) -> Iterator[Knobs]:
+        points = itertools.product(*self.choices.values())
+        return filter(self.rule, (dict(zip(self.choices, p, strict=True)) for p in points))
+
+    def __contains__(self, knobs: Knobs) -> bool:
+        return (
+            knobs.keys() == self.choices.keys()
+            and all(knobs[name] in values for name, values in self.choices.items())
+            and self.rule(knobs)
+        )
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """What arithmetic on the shapes and knobs says about a schedule, with nothing compiled.
+
+    The cost model reads `features`, and learns how far measurements lie from `seconds`.
+    """
+
+    seconds: float
+    features: Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class Program:
+    """A scheduled function. It takes the inputs, then the outputs, then any scratch buffers."""
+
+    function: PrimFunc
+    launches: int
+
+
+class Template(ABC):
+    """One way to compute a workload on a device.
+
+    `body` is the unscheduled anchor of a generic workload, and None for the other families.
+    """
+
+    name: ClassVar[str]
+    revision: ClassVar[int]
+    """Raise it when the same knobs come to mean other code: older records then become hints."""
+
+    def __init__(self, workload: Workload, device: Device, body: PrimFunc | None = None) -> None:
+        self.workload = workload
+        self.device = device
+        self.body = body
+
+    @staticmethod
+    @abstractmethod
+    def accepts(workload: Workload) -> bool:
+        """Tell whether this template can compute `workload`."""
+
+    @abstractmethod
+    def define_space(self) -> Space:
+        """Return the knobs. The space is never empty."""
+
+    @abstractmethod
+    def estimate(self, knobs: Knobs) -> Estimate:
+        """Judge a schedule. The lowest estimate is the default where nothing was measured."""
+
+    @abstractmethod
+    def emit(self, knobs: Knobs) -> Program:
+        """Write the function."""
+
+    def pack(self, knobs: Knobs, position: int, buffer: NDArray[Any]) -> NDArray[Any]:
+        """Rearrange the constant input at `position` into what the function expects."""
+        return buffer
+
+    @cached_property
+    def space(self) -> Space:
+        return self.define_space()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Travel to a worker process without what is cached."""
+        return type(self), (self.workload, self.device, self.body)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """One point in a template's space."""
+
+    template: Template
+    knobs: Knobs
+
+    @cached_property
+    def key(self) -> tuple[str, tuple[tuple[str, int], ...]]:
+        return self.template.name, tuple(sorted(self.knobs.items()))

@@ -1,0 +1,7 @@
+"""`python -m fusetune`."""
+
+import sys
+
+from fusetune.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,92 @@
+"""`tune` and `build` for Python programs."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+from fusetune.pipeline import compile_model
+from fusetune.progress import Reporter
+from fusetune.request import PathLike, Request, make_request
+from fusetune.runtime.module import Module
+from fusetune.search.budget import Budget
+
+
+def tune(
+    model: Any,
+    example_inputs: Any = None,
+    *,
+    budget: str | float | None = None,
+    trials: int | None = None,
+    input: str | Iterable[str] = (),
+    target: str | None = None,
+    threads: int | None = None,
+    log: PathLike | None = None,
+    records: PathLike | Iterable[PathLike] = (),
+    output: PathLike | None = None,
+    seed: int = 0,
+    tolerance: float | None = None,
+    progress: bool = False,
+) -> Module:
+    """Search schedules for `model`, append the records to `log`, and return a verified module.
+
+    `model` is a MODEL string or path, a `torch.nn.Module`, an `ExportedProgram` or an
+    `onnx.ModelProto`. `example_inputs` is an array, a tuple, a dict or the path of an .npz file.
+    The keywords are the options of `fusetune tune`. Raises FusetuneError for any expected failure.
+    """
+    request = make_request(
+        model,
+        example_inputs,
+        Budget.parse(budget, trials),
+        input=input,
+        target=target,
+        threads=threads,
+        log=log,
+        records=records,
+        output=output,
+        seed=seed,
+        tolerance=tolerance,
+    )
+    return _compile(request, progress)
+
+
+def build(
+    model: Any,
+    example_inputs: Any = None,
+    *,
+    input: str | Iterable[str] = (),
+    target: str | None = None,
+    threads: int | None = None,
+    log: PathLike | None = None,
+    records: PathLike | Iterable[PathLike] = (),
+    output: PathLike | None = None,
+    seed: int = 0,
+    tolerance: float | None = None,
+    progress: bool = False,
+) -> Module:
+    """Like `tune`, with no search: use records where there are some, else the predicted best."""
+    request = make_request(
+        model,
+        example_inputs,
+        None,
+        input=input,
+        target=target,
+        threads=threads,
+        log=log,
+        records=records,
+        output=output,
+        seed=seed,
+        tolerance=tolerance,
+    )
+    return _compile(request, progress)
+
+
+def _compile(request: Request, progress: bool) -> Module:
+    reporter = Reporter(progress)
+    outcome = compile_model(request, reporter)
+    for note in outcome.notes:
+        reporter.stage(f"note: {note}")
+    for caution in outcome.cautions:
+        warnings.warn(caution, stacklevel=3)
+    return outcome.module

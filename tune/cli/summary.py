@@ -1,0 +1,67 @@
+"""The closing summary of `tune` and `build`."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from fusetune.core.manifest import Kernel
+from fusetune.pipeline import Outcome
+from fusetune.request import Request
+
+
+def as_data(outcome: Outcome, request: Request) -> dict[str, Any]:
+    return {
+        "module": str(request.output),
+        "log": str(outcome.log),
+        "device": outcome.device.to_json(),
+        "trials": outcome.trials,
+        "latency_ms": outcome.latency_ms,
+        "verified": True,
+        "reference": outcome.reference,
+        "relative_error": outcome.error if math.isfinite(outcome.error) else None,
+        "notes": [*outcome.notes, *outcome.cautions],
+        "kernels": [asdict(kernel) for kernel in outcome.module.kernels],
+    }
+
+
+def as_text(outcome: Outcome, request: Request) -> str:
+    facts = [
+        ("module", f"{request.output}, {len(outcome.module.kernels)} kernels"),
+        ("device", str(outcome.device)),
+        ("latency", f"{outcome.latency_ms:.3g} ms"),
+        ("verified", f"against {outcome.reference}, relative error {outcome.error:.1e}"),
+        *([("trials", f"{outcome.trials}, recorded in {outcome.log}")] if request.budget else []),
+        *(("note", note) for note in (*outcome.notes, *outcome.cautions)),
+    ]
+    lines = [f"{label:9} {text}" for label, text in facts]
+    return "\n".join([*_table(outcome.module.kernels), "", *lines])
+
+
+def _table(kernels: Sequence[Kernel]) -> list[str]:
+    """One row for each distinct kernel, the costliest first. `~` marks an estimate."""
+    calls = Counter(kernel.name for kernel in kernels)
+    total = sum(kernel.time_ms for kernel in kernels)
+    distinct = {kernel.name: kernel for kernel in kernels}.values()
+    rows = [("kernel", "template", "origin", "calls", "ms each", "share", "GFLOP/s")]
+    for kernel in sorted(distinct, key=lambda k: -calls[k.name] * k.time_ms):
+        mark = "" if kernel.origin == "measured" else "~"
+        rows.append(
+            (
+                kernel.name,
+                kernel.template,
+                kernel.origin,
+                str(calls[kernel.name]),
+                f"{mark}{kernel.time_ms:.3f}",
+                f"{mark}{calls[kernel.name] * kernel.time_ms / total:.1%}",
+                f"{mark}{kernel.flops / kernel.time_ms / 1e6:.1f}" if kernel.flops else "-",
+            )
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(f"{cell:{side}{w}}" for cell, side, w in zip(row, "<<<>>>>", widths, strict=True))
+        for row in rows
+    ]

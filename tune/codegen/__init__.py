@@ -1,0 +1,1 @@
+"""From fused functions and their schedules to a shared library."""

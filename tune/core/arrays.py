@@ -1,0 +1,83 @@
+"""Making, reading and drawing the NumPy arrays that cross fusetune's edges."""
+
+from __future__ import annotations
+
+import zipfile
+from collections.abc import Mapping, Sequence
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from fusetune.core.errors import FusetuneError
+from fusetune.core.files import replacing
+from fusetune.core.manifest import TensorSpec
+
+Array = NDArray[Any]
+
+ALIGNMENT = 64
+"""TVM's kernels assume that every buffer starts at a multiple of this many bytes."""
+
+FLOAT_RANGES = (None, (0.1, 0.9), (1.1, 2.0))
+"""Where to draw floats from, in turn, until a function is defined on them. None is N(0, 1)."""
+
+
+def aligned_empty(shape: Sequence[int], dtype: DTypeLike) -> Array:
+    size = prod(shape) * np.dtype(dtype).itemsize
+    raw = np.empty(size + ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % ALIGNMENT
+    return raw[start : start + size].view(dtype).reshape(shape)
+
+
+def aligned(array: Array) -> Array:
+    """Return `array` if a kernel can read it in place, and otherwise a copy that it can."""
+    flags = array.flags
+    if flags.c_contiguous and flags.writeable and array.ctypes.data % ALIGNMENT == 0:
+        return array
+    copy = aligned_empty(array.shape, array.dtype)
+    copy[...] = array
+    return copy
+
+
+def random_array(
+    spec: TensorSpec, rng: np.random.Generator, floats: tuple[float, float] | None = None
+) -> Array:
+    """Draw values for `spec`. Integers that index nothing are taken for masks, mostly of ones."""
+    if np.dtype(spec.dtype).kind == "f":
+        if floats is None:
+            values = rng.standard_normal(spec.shape, np.float32)
+        else:
+            values = rng.uniform(*floats, spec.shape).astype(np.float32)
+        return np.asarray(values, spec.dtype)
+    if spec.index_range is not None:
+        low, high = spec.index_range
+        high = min(high, np.iinfo(spec.dtype).max + 1)
+        return np.asarray(rng.integers(max(low, 0), high, spec.shape), spec.dtype)
+    if spec.dtype == "uint8":
+        return np.asarray(rng.integers(0, 256, spec.shape), spec.dtype)
+    return np.asarray(rng.random(spec.shape) < 0.8, spec.dtype)
+
+
+def read_npz(path: str | Path) -> dict[str, Array]:
+    try:
+        with Path(path).open("rb") as file:
+            if not zipfile.is_zipfile(file):
+                raise ValueError("it is another kind of file")
+            file.seek(0)
+            return dict(np.load(file, allow_pickle=False))
+    except OSError as error:
+        raise FusetuneError(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, zipfile.BadZipFile) as error:
+        raise FusetuneError(
+            f"cannot read {path} as .npz ({error}); write it with numpy.savez(path, NAME=array)"
+        ) from error
+
+
+def write_npz(path: Path, arrays: Mapping[str, Array]) -> None:
+    """Unlike numpy.savez, accept any name, such as `file`."""
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array)

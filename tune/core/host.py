@@ -1,0 +1,73 @@
+"""What the machine that runs this process offers."""
+
+import os
+import sys
+from functools import cache
+from pathlib import Path
+
+from fusetune.core.device import INSTRUCTION_SETS, Device
+from fusetune.core.errors import FusetuneError, UsageError
+
+_CPUS = Path("/sys/devices/system/cpu")
+
+
+@cache
+def _cpuinfo() -> dict[str, str]:
+    if sys.platform != "linux":
+        raise FusetuneError(f"fusetune runs on Linux, and this is {sys.platform}")
+    first_processor = Path("/proc/cpuinfo").read_text().split("\n\n")[0]
+    pairs = (line.partition(":") for line in first_processor.splitlines())
+    return {name.strip(): value.strip() for name, _, value in pairs}
+
+
+def _read(path: Path) -> str | None:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return None
+
+
+def instruction_sets() -> list[str]:
+    """Return the instruction sets that this processor runs, the widest first."""
+    info = _cpuinfo()
+    flags = set(info.get("flags", info.get("Features", "")).split())
+    return [name for name, isa in INSTRUCTION_SETS.items() if isa.flags <= flags]
+
+
+def physical_cores() -> int:
+    """Count the physical cores that this process may use, within its container's CPU quota."""
+    cores = {
+        _read(_CPUS / f"cpu{cpu}/topology/thread_siblings_list") or cpu
+        for cpu in os.sched_getaffinity(0)
+    }
+    quota, _, period = (_read(Path("/sys/fs/cgroup/cpu.max")) or "max").partition(" ")
+    return len(cores) if quota == "max" else max(1, min(len(cores), int(quota) // int(period)))
+
+
+def check_threads(threads: int | None) -> int:
+    """Return `threads` if it is a valid count, or the default for None."""
+    if threads is None:
+        return physical_cores()
+    if isinstance(threads, bool) or not isinstance(threads, int) or threads < 1:
+        raise UsageError(f"threads must be a whole number of at least 1, not {threads!r}")
+    return threads
+
+
+def cache_bytes(level: int) -> int | None:
+    """Return the size of the data cache at `level`, where the kernel tells it."""
+    for index in sorted(_CPUS.glob("cpu0/cache/index*")):
+        if _read(index / "level") == str(level) and _read(index / "type") != "Instruction":
+            size = _read(index / "size")
+            return int(size[:-1]) << 10 if size and size.endswith("K") else None
+    return None
+
+
+def host_device(isa: str, threads: int) -> Device:
+    """Describe this machine's processor, held to `isa` and `threads`."""
+    info = _cpuinfo()
+    if "model name" in info and "cpu family" in info:
+        model = f"{info['model name']} (family {info['cpu family']}, model {info['model']})"
+    else:
+        model = f"Arm (implementer {info.get('CPU implementer')}, part {info.get('CPU part')})"
+    l1_bytes, l2_bytes = cache_bytes(1) or Device.l1_bytes, cache_bytes(2) or Device.l2_bytes
+    return Device("cpu", model, isa, threads, l1_bytes, l2_bytes)

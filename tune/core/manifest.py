@@ -1,0 +1,110 @@
+"""A module's description of itself, and the trailer in which its file carries it.
+
+    | shared library | manifest, as JSON | its length | SHA-256 of all before | magic |
+
+The dynamic loader ignores the trailer, so stock TVM loads the file, and we can check it before
+any of its code runs.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from fusetune.core.device import Device
+from fusetune.core.errors import FusetuneError
+from fusetune.core.view import Shape
+
+FORMAT = 1
+_MAGIC = b"FUSETUNE"
+_LENGTH_BYTES, _DIGEST_BYTES = 8, 32
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """An input or output. `index_range` is the [low, high) of an input that indexes a table."""
+
+    name: str
+    shape: Shape
+    dtype: str
+    index_range: tuple[int, int] | None = None
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One call of a fused function. `time_ms` is an estimate unless `origin` is `measured`."""
+
+    name: str
+    ops: tuple[str, ...]
+    launches: int
+    origin: str
+    template: str
+    knobs: Mapping[str, int]
+    time_ms: float
+    flops: int
+
+
+@dataclass(frozen=True)
+class Manifest:
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    kernels: tuple[Kernel, ...]
+    device: Device
+    versions: Mapping[str, str]
+
+
+def append_manifest(path: Path, manifest: Manifest) -> None:
+    text = json.dumps({"format": FORMAT, **asdict(manifest)}).encode()
+    with path.open("r+b") as file:
+        file.seek(0, os.SEEK_END)
+        file.write(text + len(text).to_bytes(_LENGTH_BYTES, "little"))
+        file.write(_digest(file, file.tell()) + _MAGIC)
+
+
+def read_manifest(file: BinaryIO, name: str) -> Manifest:
+    """Return the manifest of an open module, after checking that the file is whole."""
+    footer_bytes = _LENGTH_BYTES + _DIGEST_BYTES + len(_MAGIC)
+    end = file.seek(0, os.SEEK_END) - footer_bytes
+    file.seek(max(end, 0))
+    length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+    digest = file.read(_DIGEST_BYTES)
+    if end < 0 or file.read() != _MAGIC:
+        raise FusetuneError(
+            f"{name} has no fusetune manifest: it is another kind of file, or it was cut short "
+            "or stripped; copy or build the module again"
+        )
+    if length > end or digest != _digest(file, end + _LENGTH_BYTES):
+        raise FusetuneError(f"{name} fails its checksum; copy or build the module again")
+    file.seek(end - length)
+    data = json.loads(file.read(length))
+    if data["format"] > FORMAT:
+        raise FusetuneError(
+            f"{name} has module format {data['format']}, and this fusetune reads up to {FORMAT}; "
+            "upgrade fusetune"
+        )
+    return Manifest(
+        inputs=tuple(map(_spec, data["inputs"])),
+        outputs=tuple(map(_spec, data["outputs"])),
+        kernels=tuple(Kernel(**each | {"ops": tuple(each["ops"])}) for each in data["kernels"]),
+        device=Device.from_json(data["device"]),
+        versions=data["versions"],
+    )
+
+
+def _spec(data: Mapping[str, Any]) -> TensorSpec:
+    limits = data["index_range"]
+    return TensorSpec(data["name"], tuple(data["shape"]), data["dtype"], limits and tuple(limits))
+
+
+def _digest(file: BinaryIO, length: int) -> bytes:
+    file.seek(0)
+    digest = hashlib.sha256()
+    while length > 0 and (block := file.read(min(length, 1 << 20))):
+        digest.update(block)
+        length -= len(block)
+    return digest.digest()

@@ -1,0 +1,1 @@
+"""Passes that turn a Relax graph into fused primitive functions. `passes.py` orders them."""

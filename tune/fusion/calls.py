@@ -1,0 +1,87 @@
+"""Reading and making single Relax expressions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from fusetune.core.arrays import Array
+from fusetune.core.view import Shape
+
+Expr = Any
+Var = Any
+Call = Any
+
+
+def op_name(expr: Expr) -> str | None:
+    """Return the operator that `expr` calls, without its namespace: `conv2d`, `add`."""
+    if isinstance(expr, tvm.ir.Call) and isinstance(expr.op, tvm.ir.Op):
+        return str(expr.op.name).rpartition(".")[2]
+    return None
+
+
+def is_tensor(expr: Expr) -> bool:
+    return isinstance(expr.ty, relax.TensorType)
+
+
+def has_fixed_shape(ty: Any) -> bool:
+    """Tell whether `ty` is a tensor type, or a tuple of them, with every size known."""
+    if isinstance(ty, tvm.ir.TupleType):
+        return all(isinstance(f, relax.TensorType) and has_fixed_shape(f) for f in ty.fields)
+    return (
+        isinstance(ty, relax.TensorType)
+        and isinstance(ty.shape, relax.ShapeExpr)
+        and all(isinstance(size, tvm.tirx.IntImm) for size in ty.shape.values)
+    )
+
+
+def shape_of(expr: Expr) -> Shape:
+    return tuple(int(size) for size in expr.ty.shape.values)
+
+
+def dtype_of(expr: Expr) -> str:
+    return str(expr.ty.dtype)
+
+
+def is_constant(expr: Expr) -> bool:
+    return isinstance(expr, tvm.ir.GenericConst) and is_tensor(expr)
+
+
+def value_of(constant: Expr) -> Array:
+    """Return a constant's data, without a copy."""
+    return np.from_dlpack(constant.value)
+
+
+def constant(array: Array) -> Expr:
+    # relax.const would narrow a 64-bit array to 32 bits.
+    return relax.const(tvm.runtime.tensor(np.asarray(array, order="C")))
+
+
+def operands(expr: Expr) -> Iterator[Expr]:
+    """Give the values that `expr` reads, once for each position, also from inside tuples."""
+    if isinstance(expr, tvm.ir.Call | tvm.ir.Tuple):
+        for part in expr.args if isinstance(expr, tvm.ir.Call) else expr.fields:
+            yield from operands(part)
+    elif isinstance(expr, tvm.ir.TupleGetItem):
+        yield expr.tuple_value
+    elif isinstance(expr, tvm.ir.Var) or is_constant(expr):
+        yield expr
+
+
+def map_operands(expr: Expr, replace: Callable[[Expr], Expr]) -> Expr:
+    """Rebuild `expr` with `replace` applied to its operands, in the order of `operands`."""
+    if isinstance(expr, tvm.ir.Call):
+        args = [map_operands(arg, replace) for arg in expr.args]
+        return tvm.ir.Call(expr.op, args, expr.attrs, expr.ty_args, ret_ty=expr.ty)
+    if isinstance(expr, tvm.ir.Tuple):
+        return relax.Tuple([map_operands(field, replace) for field in expr.fields])
+    if isinstance(expr, tvm.ir.TupleGetItem):
+        source = replace(expr.tuple_value)
+        if isinstance(source, tvm.ir.Tuple):
+            return source.fields[expr.index]
+        return relax.TupleGetItem(source, expr.index)
+    return replace(expr) if isinstance(expr, tvm.ir.Var) or is_constant(expr) else expr

@@ -1,0 +1,1 @@
+"""Building, verifying and timing candidates in worker processes, and verifying whole modules."""

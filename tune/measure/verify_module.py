@@ -1,0 +1,112 @@
+"""Compares a finished module with the framework that its model came from."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fusetune.core.arrays import FLOAT_RANGES, Array, random_array
+from fusetune.core.errors import FusetuneError, summarize
+from fusetune.frontends.model import Model
+from fusetune.measure.compare import compare, is_informative
+from fusetune.runtime.module import Module
+
+_NUDGE = 1e-5
+"""The relative change of the inputs that stands for rounding in another order."""
+_NUDGES = 6
+
+
+@dataclass(frozen=True)
+class Sample:
+    inputs: Mapping[str, Array]
+    expected: Sequence[Array]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The largest relative error of any output, and what weakens the check."""
+
+    error: float
+    notes: tuple[str, ...]
+
+
+def draw_samples(model: Model, seed: int) -> list[Sample]:
+    """Run the reference on the user's examples, and on random inputs, since those may be zeros.
+
+    Integer examples are kept, as only the user knows what they mean.
+    """
+    rng = np.random.default_rng(seed)
+
+    def sample(floats: tuple[float, float] | None, given: Mapping[str, Array]) -> Sample:
+        inputs = {spec.name: random_array(spec, rng, floats) for spec in model.inputs} | dict(given)
+        try:
+            return Sample(inputs, model.reference(inputs))
+        except Exception as error:
+            raise FusetuneError(
+                f"{model.reference_name} cannot run the model ({summarize(error)}); check the "
+                "input shapes, or give valid values with --inputs"
+            ) from error
+
+    samples = [sample(None, model.examples)] if model.examples else []
+    integers = {name: each for name, each in model.examples.items() if each.dtype.kind != "f"}
+    drawn = []
+    for floats in FLOAT_RANGES:
+        try:
+            drawn.append(sample(floats, integers))
+        except FusetuneError:
+            if not samples and not drawn:
+                raise
+            break
+        if is_informative(drawn[-1].expected):
+            return [*samples, drawn[-1]]
+    return samples + drawn
+
+
+def verify_module(
+    module: Module, model: Model, samples: Sequence[Sample], tolerance: float
+) -> Verdict:
+    """Raise FusetuneError unless `module` agrees with every sample."""
+    errors, notes = [0.0], set()
+    for sample in samples:
+        outputs = module.run(sample.inputs)
+        nudged: list[Sequence[Array]] = []
+        for position, name in enumerate(model.output_names):
+            output, expected = outputs[name], sample.expected[position]
+            result = compare(output, expected, tolerance)
+            if result.problem:
+                nudged = nudged or _nudged_references(model, sample)
+                result = compare(output, expected, tolerance, [each[position] for each in nudged])
+                notes.add(
+                    f"output {name!r} is ill-conditioned: it agrees only as closely as "
+                    f"{model.reference_name} does with itself on inputs changed by {_NUDGE:g}"
+                )
+            if result.problem:
+                raise FusetuneError(
+                    f"output {name!r} disagrees with {model.reference_name}: {result.problem}. No "
+                    "module was written; if the model is this sensitive to rounding, raise "
+                    "--tolerance, and otherwise please report it"
+                )
+            errors.append(result.error)
+    for position, name in enumerate(model.output_names):
+        if not any(is_informative([sample.expected[position]]) for sample in samples):
+            notes.add(
+                f"output {name!r} was all zero or not finite on every input tried, so its check "
+                "proves little; give real values with --inputs"
+            )
+    return Verdict(max(errors), tuple(sorted(notes)))
+
+
+def _nudged_references(model: Model, sample: Sample) -> list[Sequence[Array]]:
+    rng = np.random.default_rng(0)
+
+    def nudge(array: Array) -> Array:
+        if array.dtype.kind != "f":
+            return array
+        return np.asarray(array * (1 + _NUDGE * rng.standard_normal(array.shape)), array.dtype)
+
+    return [
+        model.reference({name: nudge(each) for name, each in sample.inputs.items()})
+        for _ in range(_NUDGES)
+    ]

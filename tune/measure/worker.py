@@ -1,0 +1,147 @@
+"""A long-lived child process that runs functions, and may crash or hang without harm."""
+
+from __future__ import annotations
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any, TypeVar
+
+from fusetune.core.errors import FusetuneError, summarize
+
+T = TypeVar("T")
+
+_START_SECONDS = 180
+
+# multiprocessing would run the user's main script again in each child. Hiding torch from tvm_ffi,
+# which would import it, saves each worker seconds and hundreds of megabytes.
+_BOOTSTRAP = """
+import sys
+sys.modules["torch"] = None
+sys.path[:] = sys.argv[2:]
+from fusetune.measure.worker import serve
+serve(int(sys.argv[1]))
+"""
+
+# No thread of an idle worker may spin for long while another is timing.
+_ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "TVM_THREAD_POOL_SPIN_COUNT": "20000",
+}
+
+
+class JobError(Exception):
+    """A job did not return. `kind` is `error` if it raised, else `crash` or `timeout`."""
+
+    def __init__(self, kind: str, detail: str) -> None:
+        super().__init__(detail)
+        self.kind = kind
+
+
+class Worker:
+    """Runs one job at a time. After a crash or a time-out, the next job gets a new process."""
+
+    def __init__(self) -> None:
+        self._closed = False
+        self._start()
+
+    def _start(self) -> None:
+        ours, theirs = socket.socketpair()
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the process
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _BOOTSTRAP, str(theirs.fileno()), *map(str, sys.path)],
+                stdin=subprocess.DEVNULL,
+                stdout=self._output,
+                stderr=self._output,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | _ENVIRONMENT,
+                # Ctrl-C is for the parent, which then stops its workers.
+                start_new_session=True,
+            )
+        self._connection = Connection(ours.detach())
+        self._ready = False
+
+    def wait_until_ready(self) -> None:
+        if self._ready:
+            return
+        try:
+            self._ready = self._connection.poll(_START_SECONDS) and self._connection.recv()
+        except (EOFError, OSError):
+            self._ready = False
+        if not self._ready:
+            self._output.seek(0)
+            last_words = self._output.read().decode(errors="replace").strip().rpartition("\n")[2]
+            raise FusetuneError(f"a worker process did not start: {last_words or 'no answer'}")
+
+    def call(self, timeout: float, function: Callable[..., T], *args: Any) -> T:
+        """Return `function(*args)`, or raise JobError. All of them must be picklable."""
+        self.wait_until_ready()
+        try:
+            self._connection.send((function, args))
+            if not self._connection.poll(timeout):
+                self._replace()
+                raise JobError("timeout", f"it did not finish in {timeout:g} s")
+            succeeded, value = self._connection.recv()
+        except (EOFError, OSError) as error:
+            status = self._replace()
+            cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+            raise JobError("crash", f"the worker died ({cause})") from error
+        if not succeeded:
+            raise JobError("error", value)
+        result: T = value
+        return result
+
+    def _replace(self) -> int:
+        status = self._stop()
+        if not self._closed:
+            self._start()
+        return status
+
+    def _stop(self) -> int:
+        self._process.kill()
+        status = self._process.wait()
+        self._connection.close()
+        self._output.close()
+        return status
+
+    def interrupt(self) -> None:
+        """From any thread: make the current job and all later ones fail."""
+        self._closed = True
+        self._process.kill()
+
+    def close(self) -> None:
+        self._closed = True
+        self._stop()
+
+
+def serve(descriptor: int) -> None:
+    """The child's main loop."""
+    threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
+    import tvm  # noqa: F401 - so that no job's time-out pays for it
+
+    connection = Connection(descriptor)
+    connection.send(True)
+    while True:
+        try:
+            function, args = connection.recv()
+            connection.send((True, function(*args)))
+        except EOFError:
+            return
+        except Exception as error:
+            connection.send((False, summarize(error)))
+
+
+def _exit_with_parent(parent: int) -> None:
+    """A worker inside an endless kernel would never notice that its connection has closed."""
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)

@@ -1,0 +1,127 @@
+"""The whole path: import, fuse, search, build, verify, save."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from fusetune.codegen.assemble import ScheduledFunction, assemble, export
+from fusetune.codegen.target import check_compiler, resolve_device
+from fusetune.core.device import Device
+from fusetune.core.files import check_writable
+from fusetune.core.manifest import Kernel, Manifest, TensorSpec, append_manifest
+from fusetune.core.versions import versions
+from fusetune.frontends.model import Model
+from fusetune.frontends.resolve import import_model
+from fusetune.fusion.fused import FusedGraph
+from fusetune.fusion.passes import fuse
+from fusetune.measure.measurer import Measurer
+from fusetune.measure.verify_module import draw_samples, verify_module
+from fusetune.progress import Reporter
+from fusetune.records.index import RecordIndex
+from fusetune.records.log import append_records, check_appendable, default_log, read_logs
+from fusetune.records.record import Record
+from fusetune.request import Request
+from fusetune.runtime.latency import median_latency_ms
+from fusetune.runtime.module import Module, load
+from fusetune.search.choose import Choice, choose
+from fusetune.search.task import make_tasks
+from fusetune.search.tuner import Tuner
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A verified module, and how it came about. `error` is relative to `reference`."""
+
+    module: Module
+    device: Device
+    log: Path
+    trials: int
+    latency_ms: float
+    reference: str
+    error: float
+    notes: tuple[str, ...]
+    cautions: tuple[str, ...]
+    """What weakens the verification."""
+
+
+def compile_model(request: Request, reporter: Reporter) -> Outcome:
+    """Search if the request has a budget, then build. Whatever can be refused is refused first."""
+    device = resolve_device(request.target, request.threads)
+    check_compiler()
+    if request.output is not None:
+        check_writable(request.output)
+    log = request.log or default_log()
+    # Only a log that the user named for `build` has to exist.
+    own_log = [log] if log.exists() or (request.log and request.budget is None) else []
+    index = RecordIndex(read_logs([*own_log, *request.records]))
+
+    reporter.stage("importing the model")
+    model = import_model(request.model, request.hints)
+    graph = fuse(model.module)
+    samples = draw_samples(model, request.seed)
+    tasks = make_tasks(graph, device)
+
+    trials, notes = 0, list(model.notes)
+    if request.budget is not None:
+        check_appendable(log)
+        reporter.stage(f"searching {len(tasks)} distinct kernels for {device}")
+        with Measurer() as measurer, reporter.search() as report:
+
+            def save(record: Record) -> None:
+                append_records(log, [record])
+
+            tuner = Tuner(tasks, index, measurer, request.budget, request.seed, save, report)
+            tuner.run()
+        trials, notes = tuner.trials, notes + list(tuner.notes.values())
+
+    reporter.stage("building the module")
+    module = _build(model, graph, choose(tasks, index), device)
+    reporter.stage(f"verifying against {model.reference_name}")
+    verdict = verify_module(module, model, samples, request.tolerance)
+    if request.output is not None:
+        module.save(request.output)
+    return Outcome(
+        module=module,
+        device=device,
+        log=log,
+        trials=trials,
+        latency_ms=median_latency_ms(module, samples[0].inputs),
+        reference=model.reference_name,
+        error=verdict.error,
+        notes=tuple(notes),
+        cautions=verdict.notes,
+    )
+
+
+def _build(model: Model, graph: FusedGraph, choices: Sequence[Choice], device: Device) -> Module:
+    chosen = {choice.task.workload: choice for choice in choices}
+    functions = {
+        workload: ScheduledFunction(
+            c.task.name, c.schedule, c.schedule.template.emit(c.schedule.knobs)
+        )
+        for workload, c in chosen.items()
+    }
+    kernels = tuple(
+        Kernel(
+            name=choice.task.name,
+            ops=call.ops,
+            launches=functions[call.workload].program.launches,
+            origin=choice.origin,
+            template=choice.schedule.template.name,
+            knobs=choice.schedule.knobs,
+            time_ms=1e3 * choice.seconds,
+            flops=call.workload.flops,
+        )
+        for call in graph.calls
+        for choice in [chosen[call.workload]]
+    )
+    results = zip(model.output_names, graph.results, strict=True)
+    outputs = tuple(TensorSpec(name, result.shape, result.dtype) for name, result in results)
+    with tempfile.TemporaryDirectory(prefix="fusetune-") as folder:
+        path = Path(folder, "module.so")
+        export(assemble(graph, model.inputs, functions), device, path)
+        append_manifest(path, Manifest(model.inputs, outputs, kernels, device, versions()))
+        return load(path, threads=device.threads)

@@ -1,0 +1,80 @@
+"""The options of `tune` and `build`, checked. The command line and the API both come here."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fusetune.core.arrays import read_npz
+from fusetune.core.errors import UsageError
+from fusetune.core.host import check_threads
+from fusetune.frontends.inputs import InputHint, collect_hints
+from fusetune.measure.compare import MODEL_TOLERANCE
+from fusetune.search.budget import Budget
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Request:
+    """With no `budget`, nothing is searched."""
+
+    model: Any
+    hints: tuple[InputHint, ...]
+    budget: Budget | None
+    target: str | None
+    threads: int
+    log: Path | None
+    records: tuple[Path, ...]
+    output: Path | None
+    seed: int
+    tolerance: float
+
+
+def make_request(
+    model: Any,
+    example_inputs: Any,
+    budget: Budget | None,
+    *,
+    input: str | Iterable[str],
+    target: str | None,
+    threads: int | None,
+    log: PathLike | None,
+    records: PathLike | Iterable[PathLike],
+    output: PathLike | None,
+    seed: int,
+    tolerance: float | None,
+) -> Request:
+    if type(seed) is not int or seed < 0:
+        raise UsageError(f"the seed must be a whole number of at least 0, not {seed!r}")
+    if tolerance is None:
+        tolerance = MODEL_TOLERANCE
+    if not isinstance(tolerance, int | float) or not 0 < tolerance < math.inf:
+        raise UsageError(f"the tolerance must be a number above 0, not {tolerance!r}")
+    sources = [model, example_inputs, log]
+    if isinstance(example_inputs, str | os.PathLike):
+        example_inputs = read_npz(_path(example_inputs))
+    logs = [records] if isinstance(records, str | os.PathLike) else list(records)
+    paths = [_path(each) for each in (*sources, *logs) if isinstance(each, str | os.PathLike)]
+    if output is not None and _path(output).resolve() in map(Path.resolve, paths):
+        raise UsageError(f"writing the module to {output} would replace a file that is read")
+    return Request(
+        model=model,
+        hints=tuple(collect_hints(example_inputs, [input] if isinstance(input, str) else input)),
+        budget=budget,
+        target=target,
+        threads=check_threads(threads),
+        log=None if log is None else _path(log),
+        records=tuple(map(_path, logs)),
+        output=None if output is None else _path(output),
+        seed=seed,
+        tolerance=tolerance,
+    )
+
+
+def _path(path: PathLike) -> Path:
+    return Path(path).expanduser()

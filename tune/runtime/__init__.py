@@ -1,0 +1,1 @@
+"""Loading and running modules. Of fusetune, this imports only `core`."""

@@ -1,0 +1,19 @@
+"""Timing whole calls of a module."""
+
+import statistics
+import time
+from collections.abc import Mapping
+
+from fusetune.core.arrays import Array
+from fusetune.runtime.module import Module
+
+
+def median_latency_ms(module: Module, inputs: Mapping[str, Array], seconds: float = 0.5) -> float:
+    """Time calls from NumPy to NumPy for about `seconds`, after one to warm up."""
+    module.run(inputs)
+    times: list[float] = []
+    deadline = time.perf_counter() + seconds
+    while (start := time.perf_counter()) < deadline or len(times) < 3:
+        module.run(inputs)
+        times.append(time.perf_counter() - start)
+    return 1e3 * statistics.median(times)
