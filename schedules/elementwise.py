@@ -1,21 +1,13 @@
-"""The arithmetic of epilogues, on scalars or vectors of float32."""
+"""The arithmetic of epilogues, on scalars or vectors of float32. A NaN never becomes a number."""
 
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from tvm import tirx
 
 from fusetune.core.workload import ANCHOR, Step
-
-Expr = Any
-
-
-def _number(value: float, like: Expr) -> Expr:
-    scalar = tirx.FloatImm("float32", value)
-    lanes = like.ty.dtype.lanes
-    return tirx.Broadcast(scalar, lanes) if lanes > 1 else scalar
+from fusetune.schedules.transcendental import Expr, Let, erf, exp, number, tanh
 
 
 def maximum(a: Expr, b: Expr) -> Expr:
@@ -27,54 +19,46 @@ def _minimum(a: Expr, b: Expr) -> Expr:
     return tirx.Select(tirx.Or(b < a, tirx.isnan(b)), b, a)
 
 
-def _clip(x: Expr, low: Expr, high: Expr) -> Expr:
-    raised = tirx.Select(x < low, low, x)
-    return tirx.Select(high < raised, high, raised)
+def _operators(let: Let) -> dict[str, Callable[..., Expr]]:
+    def clip(x: Expr, low: Expr, high: Expr) -> Expr:
+        raised = let(tirx.Select(x < low, low, x))
+        return tirx.Select(high < raised, high, raised)
+
+    def sigmoid(x: Expr) -> Expr:
+        return 1.0 / (1.0 + exp(-x, let))
+
+    return {
+        "add": operator.add,
+        "subtract": operator.sub,
+        "multiply": operator.mul,
+        "divide": operator.truediv,
+        "power": tirx.power,
+        "negative": operator.neg,
+        "maximum": maximum,
+        "minimum": _minimum,
+        "clip": clip,
+        "relu": lambda x: tirx.Select(x < number(0, x), number(0, x), x),
+        "leakyrelu": lambda x, slope: tirx.Select(x < number(0, x), x * slope, x),
+        "abs": tirx.abs,
+        "square": lambda x: x * x,
+        "sqrt": tirx.sqrt,
+        "rsqrt": lambda x: 1.0 / tirx.sqrt(x),
+        "exp": lambda x: exp(x, let),
+        "log": tirx.log,
+        "erf": lambda x: erf(x, let),
+        "tanh": lambda x: tanh(x, let),
+        "sigmoid": sigmoid,
+        "silu": lambda x: x * sigmoid(x),
+        "gelu": lambda x: x * (0.5 + 0.5 * erf(x * math.sqrt(0.5), let)),
+        "gelu_tanh": lambda x: x * sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x)),
+    }
 
 
-def _sigmoid(x: Expr) -> Expr:
-    return 1.0 / (1.0 + tirx.exp(-x))
-
-
-def _gelu_tanh(x: Expr) -> Expr:
-    return x * _sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))
-
-
-_OPERATORS: dict[str, Callable[..., Expr]] = {
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
-    "divide": operator.truediv,
-    "power": tirx.power,
-    "negative": operator.neg,
-    "maximum": maximum,
-    "minimum": _minimum,
-    "clip": _clip,
-    "relu": lambda x: tirx.Select(x < _number(0, x), _number(0, x), x),
-    "leakyrelu": lambda x, slope: tirx.Select(x < _number(0, x), x * slope, x),
-    "abs": tirx.abs,
-    "square": lambda x: x * x,
-    "sqrt": tirx.sqrt,
-    "rsqrt": lambda x: 1.0 / tirx.sqrt(x),
-    "exp": tirx.exp,
-    "log": tirx.log,
-    "erf": tirx.erf,
-    "tanh": tirx.tanh,
-    "sigmoid": _sigmoid,
-    "silu": lambda x: x * _sigmoid(x),
-    "gelu": lambda x: x * (0.5 + 0.5 * tirx.erf(x * math.sqrt(0.5))),
-    "gelu_tanh": _gelu_tanh,
-}
-
-
-def apply_epilogue(
-    steps: Sequence[Step], anchor: Expr, extras: Sequence[Expr], let: Callable[[Expr], Expr]
-) -> Expr:
-    """Return the result of `steps`. `let` names a value, so that reading it twice costs nothing."""
-    values = {ANCHOR: anchor} | {f"x{i}": extra for i, extra in enumerate(extras)}
-    values = {name: let(value) for name, value in values.items()}
+def apply_epilogue(steps: Sequence[Step], anchor: Expr, extras: Sequence[Expr], let: Let) -> Expr:
+    operators = _operators(let)
+    values = {ANCHOR: let(anchor)} | {f"x{i}": let(extra) for i, extra in enumerate(extras)}
     result = values[ANCHOR]
-    for number, step in enumerate(steps):
-        args = (values[a] if a in values else _number(float(a), anchor) for a in step.args)
-        result = values[f"t{number}"] = let(_OPERATORS[step.op](*args))
+    for position, step in enumerate(steps):
+        args = (values[a] if a in values else number(float(a), anchor) for a in step.args)
+        result = values[f"t{position}"] = let(operators[step.op](*args))
     return result

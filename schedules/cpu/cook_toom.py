@@ -7,8 +7,7 @@ from numpy.typing import NDArray
 
 Matrix = NDArray[np.float64]
 
-# Small points that come in pairs of opposite sign keep rounding errors low, and let two rows of a
-# transform share their even and odd halves.
+# Small points that come in pairs of opposite sign keep rounding errors low.
 _POINTS = (0.0, 1.0, -1.0, 2.0, -2.0, 0.5, -0.5)
 
 

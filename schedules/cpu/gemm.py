@@ -91,8 +91,7 @@ class Gemm(Template):
         scattered = panels > 1 and 4 * block_rows * columns > room
         output_cost = (0.6 if knobs["prefetch_output"] else 1) * (2 if scattered else 1)
         traffic = left_bytes * left_passes + right_bytes * right_passes + output_bytes * output_cost
-        balance = rt.imbalance(batch * knobs["blocks"] * panels, device.threads)
-        balance *= rt.imbalance(tiles, knobs["blocks"]) ** (device.threads > knobs["blocks"] / 2)
+        balance = rt.balance(batch * knobs["blocks"], panels, batch * tiles, device.threads)
         streaming = right_bytes * min(knobs["blocks"], device.threads) / rt.DRAM_BYTES_PER_CYCLE
         cycles = max(arithmetic, streaming) + 0.3 * traffic / rt.L3_BYTES_PER_CYCLE
         return Estimate(
@@ -203,15 +202,12 @@ class Gemm(Template):
                     for row, vector in sums.cells():
                         position = kept + row * width + vector * lanes
                         loops.store(partial, position, sums.get(row, vector), lanes)
-            with loops.when(chunk == chunks - 1), loops.unrolled(count) as row:
-                for vector in range(sums.vectors):
-                    used = min(lanes, size - vector * lanes)
-                    indices = place(batch, first_row + row, first_column + vector * lanes)
-                    writer.write(indices, loops.head(sums.get(row, vector), used, lanes), used)
+            with loops.when(chunk == chunks - 1):
+                for row, column, value, used in sums.results(size, in_loop=writer.is_bulky):
+                    writer.write(place(batch, first_row + row, first_column + column), value, used)
 
         with loops.parallel(batches, blocks, panels) as (batch, block, panel):
-            first_tile = loops.let(block * tiles // blocks)
-            end_tile = loops.let((block + 1) * tiles // blocks)
+            first_tile, end_tile = loops.share(block, blocks, tiles)
             if chunks > 1:
                 partial = loops.workspace(ceil_div(tiles, blocks) * height * width)
             with loops.serial(chunks) as chunk, loops.serial(first_tile, end_tile) as tile:

@@ -17,7 +17,6 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as tir
 
 from fusetune.core.view import View
-from fusetune.core.workload import Operand
 
 Index = Any
 Expr = Any
@@ -50,6 +49,18 @@ def let(value: Index) -> Index:
     return value if isinstance(value, int) else tir.Bind(value)
 
 
+def keep(value: Expr) -> Expr:
+    """Like `let`, for long chains of arithmetic.
+
+    TVM's analyser expands each bound name inside the next, which takes exponential time. It does
+    not look through memory, and LLVM turns the memory back into a register.
+    """
+    dtype = value.ty.dtype
+    cell = registers(dtype.lanes, str(dtype).partition("x")[0])
+    store(cell, 0, value, dtype.lanes)
+    return load(cell, 0, dtype.lanes)
+
+
 def _positions(start: Index, lanes: int, stride: int = 1) -> Expr:
     return tirx.Ramp(integer(start), integer(stride), lanes) if lanes > 1 else integer(start)
 
@@ -71,11 +82,11 @@ def prefetch(buffer: Buffer, position: Index) -> None:
     )
 
 
-def registers(size: int) -> Buffer:
+def registers(size: int, dtype: str = "float32") -> Buffer:
     """Allocate a small array, which stays in registers if only constants index it."""
     # Without the annotation TVM takes even a "local" buffer from its workspace pool.
     on_stack = {"disable_lower_builtin": True}
-    return tir.alloc_buffer([integer(size)], "float32", layout=None, annotations=on_stack)
+    return tir.alloc_buffer([integer(size)], dtype, layout=None, annotations=on_stack)
 
 
 def workspace(size: int) -> Buffer:
@@ -102,6 +113,11 @@ def parallel(*extents: int) -> Iterator[list[Index]]:
     """Loop over a grid. Each thread takes one contiguous, equal run of it."""
     with tir.parallel(integer(0), integer(prod(extents))) as task:
         yield unravel(task, extents)
+
+
+def share(part: Index, parts: int, length: int) -> tuple[Index, Index]:
+    """Return the start and stop of one of `parts` nearly equal runs of `length`."""
+    return let(part * length // parts), let((part + 1) * length // parts)
 
 
 def unravel(index: Index, extents: Sequence[int]) -> list[Index]:
@@ -173,15 +189,25 @@ class Tensor:
     view: View
     grain: int = 1
 
+    @property
+    def _stride(self) -> int | None:
+        """The distance between a vector's elements, where it is constant."""
+        *outer, (extent, stride) = self.view.axes[-1] or ((1, 0),)
+        return stride if not outer or (self.grain > 1 and extent % self.grain == 0) else None
+
+    @property
+    def has_plain_vectors(self) -> bool:
+        """Whether a vector takes one instruction to move, and not one for each element."""
+        return self._stride in (0, 1)
+
     def _positions(self, indices: Sequence[Index], lanes: int) -> Expr:
-        axis = self.view.axes[-1] if self.view.axes else ()
-        if lanes == 1 or len(axis) == 1 or (self.grain > 1 and axis[-1][0] % self.grain == 0):
-            return _positions(self.view.locate(indices), lanes, axis[-1][1] if axis else 0)
+        if lanes == 1 or self._stride is not None:
+            return _positions(self.view.locate(indices), lanes, self._stride or 0)
         return self.view.locate([*indices[:-1], _positions(indices[-1], lanes)])
 
     def load(self, indices: Sequence[Index], lanes: int = 1) -> Expr:
-        if lanes > 1 and all(stride == 0 for _, stride in self.view.axes[-1]):
-            return splat(self.load([*indices[:-1], 0]), lanes)
+        if lanes > 1 and self._stride == 0:
+            return splat(self.load(indices), lanes)
         return tirx.BufferLoad(self.buffer, [self._positions(indices, lanes)])
 
     def store(self, indices: Sequence[Index], value: Expr, lanes: int = 1) -> None:
@@ -191,10 +217,6 @@ class Tensor:
 def parameter(size: int, dtype: str = "float32") -> Buffer:
     """Declare the function's next argument, a flat buffer."""
     return tir.arg("buffer", tir.buffer([integer(size)], dtype, layout=None))
-
-
-def tensor_parameter(operand: Operand) -> Tensor:
-    return Tensor(parameter(operand.size, operand.dtype), operand.view)
 
 
 def define(write_body: Callable[[], None]) -> tirx.PrimFunc:

@@ -40,6 +40,25 @@ class RegisterTile:
     def put(self, row: Index, vector: Index, value: Expr) -> None:
         loops.store(self._sums, (row * self.vectors + vector) * self.lanes, value, self.lanes)
 
+    def results(self, columns: int, *, in_loop: bool) -> Iterator[tuple[Index, Index, Expr, int]]:
+        """Give the (row, column, value, lanes) of the first `columns` columns.
+
+        `in_loop` moves the sums to the stack, so that the code that takes them is written once.
+        """
+        lanes, width = self.lanes, self.vectors * self.lanes
+        if in_loop:
+            stacked = loops.registers(self.rows * width)
+            for row, vector in self.cells():
+                loops.store(stacked, row * width + vector * lanes, self.get(row, vector), lanes)
+            with loops.serial(self.rows) as row:
+                for column, used in loops.tiles(columns, lanes):
+                    yield row, column, loops.load(stacked, row * width + column, used), used
+            return
+        with loops.unrolled(self.rows) as row:
+            for vector in range(self.vectors):
+                used = min(lanes, columns - vector * lanes)
+                yield row, vector * lanes, loops.head(self.get(row, vector), used, lanes), used
+
     def accumulate(
         self,
         left: Buffer,
@@ -145,7 +164,16 @@ def imbalance(tasks: int, threads: int) -> float:
     return ceil_div(tasks, threads) * threads / tasks
 
 
+def balance(blocks: int, tasks_per_block: int, tiles: int, threads: int) -> float:
+    """Like `imbalance`, for blocks that are each a whole number of tiles."""
+    return imbalance(blocks * tasks_per_block, threads) * imbalance(tiles, min(blocks, threads))
+
+
+def divisors(number: int) -> list[int]:
+    return [each for each in range(1, number + 1) if number % each == 0]
+
+
 def block_choices(tiles: int, threads: int) -> list[int]:
-    """Return useful numbers of blocks to cut `tiles` into: 1, and multiples of the threads."""
-    counts = (threads * factor for factor in (1, 2, 4, 7, 14, 28, 56, 112))
-    return sorted({1, *(count for count in counts if count <= tiles)})
+    """Return the numbers of blocks to cut `tiles` into that share out evenly among the threads."""
+    counts = [*divisors(threads), *(threads * factor for factor in (2, 4, 7, 14, 28, 56, 112))]
+    return [count for count in counts if count == 1 or count <= tiles]

@@ -34,6 +34,8 @@ class _Plan:
     panels: int
     blocks: int
     block_patches: int
+    groups: int
+    unroll: int
 
     @property
     def points(self) -> int:
@@ -53,14 +55,14 @@ class _Plan:
 class Winograd(Template):
     """Transforms patches, multiplies them point by point with the filters, and transforms back.
 
-    parallel for block of patches:
+    parallel for block of patches, group of panels:
         transform the block's patches                  # they stay in this core's cache
-        for panel of filters:
+        for panel of filters in the group:
             for point, tile of patches: product[point] = patches[point] × panel[point]
             transform the products back, and write them through the epilogue
 
-    With one block, all threads transform the patches into scratch, and a second launch shares out
-    the panels. Each weight is then read once, which suits small images with many channels.
+    Small images with many channels are shared out by groups, so that each weight is read once.
+    Each group then repeats the input transform, which costs less than passing it between cores.
     """
 
     name = "cpu.winograd"
@@ -98,10 +100,13 @@ class Winograd(Template):
             panels=ceil_div(filters, width),
             blocks=knobs["blocks"],
             block_patches=min(patches, ceil_div(tiles, knobs["blocks"]) * height),
+            groups=knobs["groups"],
+            unroll=knobs["unroll"],
         )
 
     def define_space(self) -> Space:
         images, filters, height, width = self.workload.output.shape
+        threads = self.device.threads
         most = images * ceil_div(height, 2) * ceil_div(width, 2)
 
         def rule(knobs: Knobs) -> bool:
@@ -109,6 +114,8 @@ class Winograd(Template):
             return (
                 plan.height <= plan.patches
                 and plan.blocks <= plan.tiles
+                and plan.groups <= plan.panels
+                and (plan.groups == 1 or plan.blocks * plan.groups <= 2 * threads)
                 and rt.fills_registers(
                     plan.height, knobs["vectors"], plan.patches, filters, self.device
                 )
@@ -116,7 +123,8 @@ class Winograd(Template):
 
         choices = rt.tile_choices(most, filters, self.device) | {
             "m": [m for m in (2, 3, 4, 5, 6) if m == 2 or m <= max(height, width)],
-            "blocks": rt.block_choices(most // 4, self.device.threads),
+            "blocks": rt.block_choices(most // 4, threads),
+            "groups": rt.divisors(threads),
             "unroll": [1, 2, 4],
         }
         return Space(choices, rule)
@@ -128,7 +136,7 @@ class Winograd(Template):
             size, plan.height, knobs["vectors"], plan.channels, device
         )
         products *= 1 + 0.01 * abs(knobs["unroll"] - 2)
-        vectors = ceil_div(plan.channels, device.lanes) + ceil_div(plan.filters, device.lanes)
+        vectors = ceil_div(plan.channels * plan.groups + plan.filters, device.lanes)
         transforming = plan.patches * plan.points * vectors * (2 + 0.4 * plan.m)
         weight_bytes = 4 * plan.points * plan.channels * plan.filters
         block_bytes = 4 * plan.points * (plan.input_plane + plan.product_plane)
@@ -138,10 +146,8 @@ class Winograd(Template):
             streaming += weight_bytes * (plan.blocks - readers) / rt.L3_BYTES_PER_CYCLE
         spilled = max(0.0, 1 - 0.6 * device.l2_bytes / block_bytes)
         spills = spilled * block_bytes * plan.blocks * (1 + plan.panels) / rt.L3_BYTES_PER_CYCLE
-        if plan.blocks == 1:
-            balance = rt.imbalance(plan.panels, device.threads)
-        else:
-            balance = rt.imbalance(plan.tiles, device.threads)
+        balance = rt.balance(plan.blocks, plan.groups, plan.tiles, device.threads)
+        balance *= rt.imbalance(plan.panels, plan.groups)
         cycles = max(products, streaming) + 0.2 * min(products, streaming) + transforming + spills
         return Estimate(
             (cycles * balance / device.threads + 5000) * rt.SECONDS_PER_CYCLE,
@@ -175,43 +181,25 @@ class Winograd(Template):
 
     def emit(self, knobs: Knobs) -> Program:
         plan, operand = self._plan(knobs), self.workload.operands[0]
-        products_size = plan.points * plan.product_plane
 
         def body() -> None:
             image = Tensor(loops.parameter(operand.size), channels_last(operand.view))
             weights = loops.parameter(plan.panels * plan.points * plan.channels * plan.width)
             writer = Writer.declare(self.workload, channels_last, self.device.lanes)
 
-            def finish_panel(panel: Index, first_tile: Index, end_tile: Index) -> None:
-                for size in loops.tile_sizes(panel, plan.filters, plan.width):
-                    with loops.serial(plan.points) as point:
-                        start = (panel * plan.points + point) * plan.channels * plan.width
-                        with loops.serial(first_tile, end_tile) as tile:
-                            operands = patches, weights, products
-                            number = tile - first_tile
-                            self._multiply(knobs, operands, point, start, tile, number, size)
-                    for patch, slot in _patches(plan, first_tile, end_tile):
-                        self._write_patch(plan, products, writer, patch, slot, panel, size)
-
-            if plan.blocks == 1:
-                patches = loops.parameter(plan.points * plan.input_plane)
-                with loops.parallel(plan.patches) as (patch,):
-                    self._read_patch(plan, image, patches, patch, patch)
-                with loops.parallel(plan.panels) as (panel,):
-                    products = loops.workspace(products_size)
-                    finish_panel(panel, 0, plan.tiles)
-                return
-            with loops.parallel(plan.blocks) as (block,):
+            with loops.parallel(plan.blocks, plan.groups) as (block, group):
                 patches = loops.workspace(plan.points * plan.input_plane)
-                products = loops.workspace(products_size)
-                first_tile = loops.let(block * plan.tiles // plan.blocks)
-                end_tile = loops.let((block + 1) * plan.tiles // plan.blocks)
-                for patch, slot in _patches(plan, first_tile, end_tile):
+                products = loops.workspace(plan.points * plan.product_plane)
+                tiles = loops.share(block, plan.blocks, plan.tiles)
+                for patch, slot in _patches(plan, *tiles):
                     self._read_patch(plan, image, patches, patch, slot)
-                with loops.serial(plan.panels) as panel:
-                    finish_panel(panel, first_tile, end_tile)
+                with loops.serial(*loops.share(group, plan.groups, plan.panels)) as panel:
+                    for size in loops.tile_sizes(panel, plan.filters, plan.width):
+                        self._multiply(plan, patches, weights, products, tiles, panel, size)
+                        for patch, slot in _patches(plan, *tiles):
+                            self._write_patch(plan, products, writer, patch, slot, panel, size)
 
-        return Program(loops.define(body), 2 if plan.blocks == 1 else 1)
+        return Program(loops.define(body), 1)
 
     def _read_patch(
         self, plan: _Plan, image: Tensor, patches: Buffer, patch: Index, slot: Index
@@ -231,32 +219,33 @@ class Winograd(Template):
 
     def _multiply(
         self,
-        knobs: Knobs,
-        operands: tuple[Buffer, Buffer, Buffer],
-        point: Index,
-        panel_start: Index,
-        tile: Index,
-        number: Index,
+        plan: _Plan,
+        patches: Buffer,
+        weights: Buffer,
+        products: Buffer,
+        tiles: tuple[Index, Index],
+        panel: Index,
         size: int,
     ) -> None:
-        plan, lanes = self._plan(knobs), self.device.lanes
-        patches, weights, products = operands
-        for count in loops.tile_sizes(tile, plan.patches, plan.height):
-            sums = rt.RegisterTile(count, ceil_div(size, lanes), lanes)
-            start = loops.let(point * plan.input_plane + number * plan.height * plan.channels)
-            sums.accumulate(
-                patches,
-                [start + row * plan.channels for row in range(count)],
-                ((plan.channels, 1),),
-                weights,
-                loops.let(panel_start),
-                plan.width,
-                unroll=knobs["unroll"],
-                ahead=(number, plan.tiles // plan.blocks),
-            )
-            for row, vector in sums.cells():
-                position = point * plan.product_plane + (number * plan.height + row) * plan.width
-                loops.store(products, position + vector * lanes, sums.get(row, vector), lanes)
+        lanes, channels = self.device.lanes, plan.channels
+        with loops.serial(plan.points) as point, loops.serial(*tiles) as tile:
+            slot = loops.let((tile - tiles[0]) * plan.height)
+            start = loops.let(point * plan.input_plane + slot * channels)
+            for count in loops.tile_sizes(tile, plan.patches, plan.height):
+                sums = rt.RegisterTile(count, ceil_div(size, lanes), lanes)
+                sums.accumulate(
+                    patches,
+                    [start + row * channels for row in range(count)],
+                    ((channels, 1),),
+                    weights,
+                    loops.let((panel * plan.points + point) * channels * plan.width),
+                    plan.width,
+                    unroll=plan.unroll,
+                    ahead=(tile - tiles[0], plan.tiles // plan.blocks),
+                )
+                for row, vector in sums.cells():
+                    position = point * plan.product_plane + (slot + row) * plan.width
+                    loops.store(products, position + vector * lanes, sums.get(row, vector), lanes)
 
     def _write_patch(
         self,
@@ -305,17 +294,13 @@ def _transform(
 
 
 def _combine(matrix: Matrix, values: Sequence[Expr]) -> list[Expr]:
-    """Return matrix @ values, with each sum split so that LLVM finds the halves that rows share."""
-
-    def weighted(terms: list[tuple[float, Expr]]) -> Expr:
-        terms = sorted(terms, key=lambda term: abs(term[0]) != 1)
-        total = terms[0][1] if terms[0][0] == 1 else terms[0][1] * terms[0][0]
-        for weight, value in terms[1:]:
-            total = total - value if weight == -1 else total + value * weight
-        return total
-
+    """Return matrix @ values. Terms of weight ±1 go first, so that the rest are multiply-adds."""
     results = []
     for weights in matrix.tolist():
-        terms = list(zip(weights, values, strict=True))
-        results.append(loops.let(weighted([term for term in terms if term[0]])))
+        terms = [(weight, value) for weight, value in zip(weights, values, strict=True) if weight]
+        (weight, total), *rest = sorted(terms, key=lambda term: (term[0] != 1, term[0] != -1))
+        total = total * weight
+        for weight, value in rest:
+            total = total - value if weight == -1 else total + value * weight
+        results.append(loops.let(total))
     return results

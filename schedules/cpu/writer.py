@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from fusetune.core.view import View
-from fusetune.core.workload import Step, Workload
+from fusetune.core.workload import Step, Workload, is_cheap_epilogue
 from fusetune.schedules.cpu import loops
 from fusetune.schedules.cpu.loops import Expr, Index, Tensor
 from fusetune.schedules.elementwise import apply_epilogue
@@ -30,9 +30,15 @@ class Writer:
         )
         return Writer(tuple(extras), output, workload.epilogue)
 
+    @property
+    def is_bulky(self) -> bool:
+        """Whether `write` is so much code that a copy for each register would be slow to compile."""
+        plain = all(tensor.has_plain_vectors for tensor in (*self.extras, self.output))
+        return not (plain and is_cheap_epilogue([step.op for step in self.epilogue]))
+
     def write(self, indices: Sequence[Index], value: Expr, lanes: int) -> None:
         extras = [extra.load(indices, lanes) for extra in self.extras]
-        self.output.store(indices, apply_epilogue(self.epilogue, value, extras, loops.let), lanes)
+        self.output.store(indices, apply_epilogue(self.epilogue, value, extras, loops.keep), lanes)
 
     def prefetch(self, indices: Sequence[Index]) -> None:
         """Ask for the lines that `write` will touch, except those of broadcast extras."""

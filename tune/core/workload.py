@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
@@ -13,6 +13,14 @@ from fusetune.core.view import Shape, View
 
 ANCHOR = "y"
 """The name by which an epilogue reads its anchor's result."""
+
+_CHEAP_STEPS = 4
+_TRANSCENDENTAL = {"power", "exp", "log", "erf", "tanh", "sigmoid", "silu", "gelu", "gelu_tanh"}
+
+
+def is_cheap_epilogue(ops: Sequence[str]) -> bool:
+    """Tell whether these steps are only a few instructions for each element."""
+    return len(ops) <= _CHEAP_STEPS and _TRANSCENDENTAL.isdisjoint(ops)
 
 
 @dataclass(frozen=True)
@@ -102,9 +110,13 @@ class Workload:
             return elements * int(prod(self.params["window"]))
         return elements * len(self.epilogue)
 
+    @property
+    def has_cheap_epilogue(self) -> bool:
+        return is_cheap_epilogue([step.op for step in self.epilogue])
+
     def skeleton(self) -> Workload:
         """Return what decides the best schedule: equal skeletons are searched only once."""
-        if self.family not in ("matmul", "conv"):
+        if self.family not in ("matmul", "conv") or not self.has_cheap_epilogue:
             return self
 
         def rebased(operands: tuple[Operand, ...]) -> tuple[Operand, ...]:

@@ -6,7 +6,9 @@ import heapq
 from collections.abc import Mapping, Sequence, Set
 
 from fusetune.core.view import View
+from fusetune.core.workload import is_cheap_epilogue
 from fusetune.fusion import calls
+from fusetune.fusion.anchors import recognize
 from fusetune.fusion.calls import Call, Var, shape_of
 from fusetune.fusion.epilogues import is_elementwise
 from fusetune.fusion.graph import Graph
@@ -50,6 +52,9 @@ def _grow(graph: Graph, first: Var, positions: Mapping[Var, int], taken: Set[Var
     last, kept = first, 1
     waiting: list[tuple[int, int, Var]] = []
     unread = 0
+    # The generic template writes its epilogue as one expression, which grows exponentially.
+    is_generic = not is_elementwise(graph.bindings[first]) and not recognize(graph.bindings[first])
+    steps: list[str] = []
     while True:
         readers = graph.consumers[last]
         unread += len(readers)
@@ -66,6 +71,9 @@ def _grow(graph: Graph, first: Var, positions: Mapping[Var, int], taken: Set[Var
             reorderings.append(call)
             needed = [View.dense(shape_of(var))]
         elif is_elementwise(call) and shape_of(var) == shape:
+            steps.append(str(calls.op_name(call)))
+            if is_generic and not is_cheap_epilogue(steps):
+                break
             needed = [View.dense(shape_of(each)).broadcast(shape) for each in calls.operands(call)]
         else:
             break

@@ -1,14 +1,18 @@
-"""Times kernels on the CPU, with their weights as cold as they are inside a model."""
+"""Times kernels on the CPU, with their data where it would be inside a model."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
 import tvm_ffi
+from tvm import tirx
+from tvm.script.ir_builder import IRBuilder
+from tvm.tirx.script import builder as tir
 
 from fusetune.core.arrays import ALIGNMENT, Array, aligned_empty
 from fusetune.records.record import Timing
@@ -45,6 +49,24 @@ class ColdMemory:
         return taken.reshape(like.shape)
 
 
+@cache
+def _producer() -> Callable[[Any, int], None]:
+    """Return a function of (bytes, 0) that rewrites each cache line, a run for each thread.
+
+    In a model, each core has just written its own part of the activations. Timed on data that
+    every core has a copy of, schedules that pass it all between the cores would seem free.
+    """
+    with IRBuilder() as builder, tir.prim_func():
+        size = tirx.Var("size", "int64")
+        data = tir.arg("data", tir.buffer([size], "uint8", layout=None))
+        zero = tir.arg("zero", tirx.Var("zero", "uint8"))
+        with tir.parallel(size // ALIGNMENT) as line:
+            tir.buffer_store(data, data[line * ALIGNMENT] + zero, [line * ALIGNMENT])
+    named = builder.get().with_attr("global_symbol", "produce")
+    function: Callable[[Any, int], None] = tirx.build(named, "llvm")["produce"]
+    return function
+
+
 @dataclass(frozen=True)
 class LoadedKernel:
     function: Callable[..., Any]
@@ -74,13 +96,22 @@ def time_in_turn(kernels: Sequence[LoadedKernel], turns: int, cold: ColdMemory) 
 def _turn(kernel: LoadedKernel, cold: ColdMemory) -> list[float]:
     arguments = [tvm_ffi.from_dlpack(buffer) for buffer in kernel.buffers]
     weights = [i for i in kernel.constants if cold.serves(kernel.buffers[i])]
+    # The first operand is what the kernel before wrote last.
+    activations = [
+        tvm_ffi.from_dlpack(buffer.reshape(-1).view(np.uint8))
+        for position, buffer in reversed(list(enumerate(kernel.buffers)))
+        if position not in kernel.constants
+    ]
+    produce = _producer()
     times: list[float] = []
     deadline = time.perf_counter() + _TURN_SECONDS
-    # The first run wakes the threads and warms the activations. It counts only if it is so long
-    # that those do not matter.
+    # The first run warms the code and the workspace. It counts only if it is so long that
+    # those do not matter.
     while time.perf_counter() < deadline or (len(times) < 4 and sum(times) < 0.05):
         for position in weights:
             arguments[position] = tvm_ffi.from_dlpack(cold.take(kernel.buffers[position]))
+        for activation in activations:
+            produce(activation, 0)
         start = time.perf_counter()
         kernel.function(*arguments)
         times.append(time.perf_counter() - start)
