@@ -1,0 +1,90 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from networks import assert_close, in_float64, randn
+
+import fusetune
+from fusetune import pipeline
+from fusetune.cli.main import main
+from fusetune.frontends import builtin
+
+SCRIPT = Path(__file__).parents[2] / "scripts" / "tune.py"
+
+
+def test_tune_then_build_then_run(tmp_path, capsys, monkeypatch):
+    command = [sys.executable, SCRIPT, "mlp", "--trials", "12", "--log", "mine.jsonl", "--json"]
+    finished = subprocess.run(command, capture_output=True, text=True, check=True)
+    tuned, log = json.loads(finished.stdout), (tmp_path / "mine.jsonl").read_text()
+    assert (tuned["module"], tuned["trials"], tuned["verified"]) == ("mlp.so", 12, True)
+    assert [k["origin"] for k in tuned["kernels"]] == ["measured"] * 3
+    assert "random weights" in tuned["notes"][0]
+    assert "left, 12 trials" in finished.stderr
+    assert str(tmp_path) not in log
+
+    monkeypatch.setattr(pipeline, "Measurer", None)
+    assert main(["build", "mlp", "--records", "mine.jsonl", "-o", "again.so", "--json"]) == 0
+    built = json.loads(capsys.readouterr().out)
+    assert (built["trials"], built["kernels"]) == (0, tuned["kernels"])
+    assert (tmp_path / "mine.jsonl").read_text() == log
+
+    np.savez("in.npz", x=randn(1, 784))
+    assert main(["run", "again.so", "--inputs", "in.npz", "-o", "out.npz"]) == 0
+    (expected,) = in_float64(builtin.create("mlp")[0], [torch.tensor(randn(1, 784))])
+    assert_close(np.load("out.npz")["output"], expected)
+
+
+def test_the_table_gives_share_speed_and_origin(capsys):
+    assert main(["build", "mlp", "--input", "x=4,784"]) == 0
+    header, *rows = capsys.readouterr().out.splitlines()[:4]
+    assert {"share", "GFLOP/s", "origin"} <= set(header.split())
+    assert all("predicted" in row for row in rows)
+    assert sum(float(row.split()[-2].strip("~%")) for row in rows) == pytest.approx(100, abs=0.2)
+
+
+def test_the_library_tunes_in_silence_into_the_default_log(tmp_path, capfd):
+    network = torch.nn.Sequential(torch.nn.Conv2d(8, 8, 3), torch.nn.Softmax(1)).eval()
+    x = torch.randn(1, 8, 12, 12)
+    module = fusetune.tune(network, x, trials=8)
+    assert_close(module(x).numpy(), in_float64(network, [x])[0])
+    assert capfd.readouterr() == ("", "")
+    assert "failure" not in (tmp_path / "cache/fusetune/records.jsonl").read_text()
+    assert fusetune.build(network, x).kernels == module.kernels
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        ("tune gone.onnx", 1, "no such file: gone.onnx"),
+        ("tune resnet19", 1, "unknown model 'resnet19' (did you mean resnet18?)"),
+        ("tune mlp --input x=1,a", 2, "the size 'a' is not a whole number"),
+        ("tune mlp --input x=1,5", 1, "torch.export failed"),
+        ("tune mlp --budget soon", 2, "cannot read the budget"),
+        ("tune mlp --threads 0", 2, "at least 1"),
+        ("tune mlp --target abacus", 2, "'abacus' is not supported"),
+        ("tune mlp --inputs gone.npz", 1, "cannot read gone.npz"),
+        ("tune mlp -o .", 1, "it is a folder"),
+        ("tune net.onnx -o net.onnx", 2, "would replace a file that is read"),
+        ("build mlp --log gone.jsonl", 1, "cannot read the record log gone.jsonl"),
+        ("run gone.so", 1, "cannot read the module gone.so"),
+    ],
+)
+def test_bad_input_gets_one_message_before_any_tuning(tmp_path, capsys, arguments, status, message):
+    assert main(arguments.split()) == status
+    out, err = capsys.readouterr()
+    assert message in err.splitlines()[-1]
+    assert not out and err.count("error: ") == 1
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("variable", "value"), [("PATH", ""), ("CXX", "no-such-compiler")])
+def test_a_missing_compiler_is_named_first(monkeypatch, capsys, variable, value):
+    monkeypatch.delenv("CXX", raising=False)
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setenv(variable, value)
+    assert main(["tune", "mlp"]) == 1
+    assert capsys.readouterr().err.startswith("error: a C++ compiler is needed")

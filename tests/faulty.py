@@ -1,0 +1,44 @@
+"""A template with faults on demand. Workers import this, so it must not import torch."""
+
+from tvm import tirx
+from tvm.tirx.script import builder as tir
+
+from fusetune.schedules.cpu import loops
+from fusetune.schedules.template import Estimate, Program, Space, Template
+
+FAULTS = ("none", "raises", "segfaults", "hangs", "one_wrong", "one_unwritten", "overruns")
+
+
+class FaultyNegate(Template):
+    name = "test.negate"
+    revision = 1
+
+    @staticmethod
+    def accepts(workload):
+        return True
+
+    def define_space(self):
+        return Space({"fault": range(len(FAULTS))})
+
+    def estimate(self, knobs):
+        return Estimate(1e-6, {})
+
+    def emit(self, knobs):
+        fault, size = FAULTS[knobs["fault"]], self.workload.output.size
+        if fault == "raises":
+            raise ValueError("no such tile")
+
+        def body():
+            source, target = loops.parameter(size), loops.parameter(size)
+            with loops.serial(size - (fault == "one_unwritten")) as i:
+                loops.store(target, i, -loops.load(source, i))
+            if fault == "one_wrong":
+                loops.store(target, size - 1, loops.load(source, 0) + 1.0)
+            if fault == "segfaults":
+                tir.evaluate(tirx.call_extern("int32", "raise", 11))
+            if fault == "hangs":
+                tir.evaluate(tirx.call_extern("int32", "sleep", 600))
+            if fault == "overruns":
+                loops.store(target, size, loops.load(source, 0))
+
+        return Program(loops.define(body), 1)

@@ -1,0 +1,67 @@
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from networks import assert_close, onnx_model, randn
+from onnx.helper import make_node
+
+import fusetune
+from fusetune import FusetuneError
+
+
+def check(proto, inputs, **options):
+    module = fusetune.build(proto, **options)
+    expected = onnxruntime.InferenceSession(proto.SerializeToString()).run(None, inputs)
+    for actual, wanted in zip(module.run(inputs).values(), expected, strict=True):
+        assert_close(actual, wanted)
+    return module
+
+
+@pytest.mark.parametrize("opset", [11, 18])
+def test_conv_norm_and_clip_are_one_kernel_under_the_files_own_names(opset):
+    weights = {"w": randn(6, 3, 3, 3), "low": np.float32(0)[...], "high": np.float32(6)[...]}
+    weights |= {name: np.abs(randn(6, seed=i)) + 0.5 for i, name in enumerate("gbmv")}
+    nodes = [
+        make_node("Conv", ["input.1", "w"], ["c"], pads=[1, 0, 2, 1]),
+        make_node("BatchNormalization", ["c", *"gbmv"], ["n"]),
+        make_node("Clip", ["n", "low", "high"], ["out:0"]),
+    ]
+    proto = onnx_model(nodes, {"input.1": [1, 3, 7, 8]}, ["out:0"], weights, opset)
+    module = check(proto, {"input.1": randn(1, 3, 7, 8)})
+    assert (len(module.kernels), module.outputs[0].name) == (1, "out:0")
+
+
+def test_dynamic_axes_are_fixed_by_input_and_named_without_it():
+    proto = onnx_model([make_node("Relu", ["x"], ["y"])], {"x": ["batch", 4]}, ["y"])
+    with pytest.raises(FusetuneError, match="--input x=batch,4"):
+        fusetune.build(proto)
+    with pytest.raises(FusetuneError, match=r"has shape \('batch', 4\) in the model"):
+        fusetune.build(proto, input="x=3,5")
+    with pytest.raises(FusetuneError, match=r"no input 'z'; its inputs are \['x'\]"):
+        fusetune.build(proto, input="z=3,4")
+    check(proto, {"x": randn(3, 4)}, input="x=3,4")
+
+
+def test_gather_counts_negative_indices_from_the_end():
+    inputs = {"ids": ([4], onnx.TensorProto.INT64)}
+    proto = onnx_model([make_node("Gather", ["t", "ids"], ["y"])], inputs, ["y"], {"t": randn(5, 3)})
+    check(proto, {"ids": np.array([-5, -1, 0, 4])})
+
+
+def test_every_unsupported_operator_is_listed_with_its_node():
+    nodes = [
+        make_node("Det", ["x"], ["a"], name="first"),
+        make_node("Relu", ["a"], ["b"], domain="com.example", name="custom"),
+        make_node("Det", ["b"], ["y"]),
+    ]
+    with pytest.raises(FusetuneError) as caught:
+        fusetune.build(onnx_model(nodes, {"x": [2, 2]}, ["y"]))
+    assert "Det, at nodes 'first', 'y'" in str(caught.value)
+    assert "com.example.Relu, at node 'custom'" in str(caught.value)
+
+
+@pytest.mark.parametrize(("content", "message"), [(b"", "is empty"), (b"hello\n", "as ONNX")])
+def test_a_file_that_is_not_onnx_is_named(tmp_path, content, message):
+    (tmp_path / "bad.onnx").write_bytes(content)
+    with pytest.raises(FusetuneError, match=f"bad.onnx.*{message}"):
+        fusetune.build("bad.onnx")

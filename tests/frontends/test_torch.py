@@ -1,0 +1,89 @@
+import numpy as np
+import pytest
+import torch
+from networks import Function, assert_close, batch_norm, build_and_check, in_float64, randn
+from torch import nn
+
+import fusetune
+from fusetune import FusetuneError
+
+
+class Named(nn.Module):
+    def forward(self, Image, scale=None, shift=None):
+        return {"total": Image + shift, "pair": (Image * 2, shift.relu())}
+
+
+def test_inputs_and_outputs_keep_their_names():
+    image, shift = randn(2, 3), randn(3, seed=1)
+    module = fusetune.build(Named().eval(), {"shift": shift, "Image": image})
+    outputs = module.run({"Image": image, "shift": shift})
+    assert [spec.name for spec in module.inputs] == ["Image", "shift"]
+    assert list(outputs) == ["total", "pair_0", "pair_1"]
+    assert_close(outputs["total"], image + shift)
+
+
+def test_a_training_module_is_built_as_in_eval_mode_and_left_as_it_was():
+    network = nn.Sequential(nn.Conv2d(3, 4, 1), batch_norm(4), nn.Dropout())
+    mean, x = network[1].running_mean.clone(), torch.randn(2, 3, 4, 4)
+    with pytest.warns(UserWarning, match="training mode"):
+        module = fusetune.build(network, x)
+    assert all(each.training for each in network.modules())
+    assert torch.equal(network[1].running_mean, mean)
+    assert_close(module(x).numpy(), in_float64(network.eval(), [x])[0])
+
+
+def test_a_transformer_layer_matches():
+    build_and_check(nn.TransformerEncoderLayer(16, 2, 24, batch_first=True).eval(), (2, 5, 16))
+
+
+def test_every_unsupported_operator_is_listed_with_its_node():
+    network = Function(lambda x: torch.lgamma(x) + torch.digamma(x) + torch.lgamma(-x))
+    with pytest.raises(FusetuneError) as caught:
+        fusetune.build(network, randn(3))
+    assert "aten.lgamma.default, at nodes 'lgamma', 'lgamma_1'" in str(caught.value)
+    assert "aten.digamma.default, at node 'digamma'" in str(caught.value)
+
+
+def test_a_module_without_shapes_is_told_the_flag():
+    with pytest.raises(FusetuneError, match="--input input=SHAPE"):
+        fusetune.build(nn.Linear(2, 2).eval())
+
+
+def test_a_module_that_keeps_state_is_refused():
+    class Counter(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(3))
+
+        def forward(self, x):
+            return self.total.add_(x) * 2
+
+    with pytest.raises(FusetuneError, match=r"changes its buffers \['total'\]"):
+        fusetune.build(Counter().eval(), randn(3))
+
+
+def test_an_exported_program_is_read_from_a_file(tmp_path):
+    network, x = nn.Linear(5, 3).eval(), torch.randn(2, 5)
+    torch.export.save(torch.export.export(network, (x,)), tmp_path / "net.pt2")
+    assert_close(fusetune.build("net.pt2")(x).numpy(), in_float64(network, [x])[0])
+
+
+def test_a_factory_in_a_file_can_import_its_neighbour(tmp_path):
+    folder = tmp_path / "my modèles"
+    folder.mkdir()
+    (folder / "neighbour_sizes.py").write_text("WIDTH = 6")
+    (folder / "net.py").write_text(
+        "import torch\nfrom neighbour_sizes import WIDTH\n"
+        "def make(): return torch.nn.Tanh().eval(), (torch.zeros(WIDTH),)"
+    )
+    assert_close(fusetune.build(f"{folder}/net.py:make")(randn(6)), np.tanh(randn(6)))
+
+
+def test_token_ids_outside_the_table_are_an_error():
+    table = nn.Embedding(11, 4).eval()
+    module = fusetune.build(table, input="input=2x3:int64")
+    ids = torch.tensor([[0, 10, 3], [7, 7, 1]])
+    assert_close(module(ids).numpy(), in_float64(table, [ids])[0])
+    for wrong in (ids + 1, ids - 1):
+        with pytest.raises(FusetuneError, match="must lie from 0 to 10"):
+            module(wrong)

@@ -1,0 +1,90 @@
+"""Small models for tests, and their independent references."""
+
+import copy
+
+import numpy as np
+import onnx
+import torch
+from onnx import helper, numpy_helper
+from torch import nn
+from torch.utils import _pytree as pytree
+
+import fusetune
+from fusetune.codegen.target import resolve_device
+from fusetune.frontends.inputs import collect_hints
+from fusetune.frontends.resolve import import_model
+from fusetune.fusion.passes import fuse
+from fusetune.search.task import make_tasks
+
+
+class Function(nn.Module):
+    """`function(*layers, *inputs)` as a module in eval mode. Tensors become its weights."""
+
+    def __init__(self, function, *layers):
+        super().__init__()
+        self.function = function
+        self.layers = nn.ParameterList(layers)
+        self.eval()
+
+    def forward(self, *inputs):
+        return self.function(*self.layers, *inputs)
+
+
+def batch_norm(channels, kind=nn.BatchNorm2d):
+    norm = kind(channels)
+    for tensor in (norm.weight, norm.running_var):
+        tensor.data.uniform_(0.5, 1.5)
+    for tensor in (norm.bias, norm.running_mean):
+        tensor.data.normal_()
+    return norm
+
+
+def in_float64(network, inputs):
+    wide = [each.double() if each.is_floating_point() else each for each in inputs]
+    with torch.no_grad():
+        return [each.numpy() for each in pytree.tree_leaves(copy.deepcopy(network).double()(*wide))]
+
+
+def assert_close(actual, expected, tolerance=2e-5):
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    assert actual.shape == expected.shape
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale, equal_nan=True)
+
+
+def build_and_check(network, *shapes):
+    """Build for random inputs, compare with float64 on others, and return the module."""
+    module = fusetune.build(network, tuple(torch.randn(shape) for shape in shapes))
+    inputs = [torch.randn(shape) for shape in shapes]
+    outputs = module.run({s.name: x.numpy() for s, x in zip(module.inputs, inputs, strict=True)})
+    for actual, expected in zip(outputs.values(), in_float64(network, inputs), strict=True):
+        assert_close(actual, expected)
+    return module
+
+
+def fused(network, *inputs):
+    return fuse(import_model(network, collect_hints(inputs, ())).module)
+
+
+def tasks_of(network, *inputs, threads=2):
+    return make_tasks(fused(network, *inputs), resolve_device(None, threads))
+
+
+def onnx_model(nodes, inputs, outputs, weights=(), opset=18):
+    """`inputs` maps names to shapes, or to (shape, type). `outputs` are float32 names."""
+
+    def declare(name, form):
+        shape, kind = form if isinstance(form, tuple) else (form, onnx.TensorProto.FLOAT)
+        return helper.make_tensor_value_info(name, kind, shape)
+
+    graph = helper.make_graph(
+        nodes,
+        "test",
+        [declare(name, form) for name, form in inputs.items()],
+        [declare(name, None) for name in outputs],
+        [numpy_helper.from_array(array, name) for name, array in dict(weights).items()],
+    )
+    return helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", opset)])
+
+
+def randn(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)

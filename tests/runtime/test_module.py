@@ -1,0 +1,122 @@
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+import tvm
+from networks import assert_close, randn
+from torch import nn
+
+import fusetune
+from fusetune import FusetuneError
+from fusetune.core import host, manifest
+
+A, B = randn(5, 7), randn(7, 3, seed=1)
+
+
+class Product(nn.Module):
+    def forward(self, a, b):
+        return a @ b
+
+
+@pytest.fixture(scope="module")
+def module():
+    return fusetune.build(Product().eval(), (A, B), threads=2)
+
+
+def test_inputs_go_by_position_or_name_and_outputs_are_of_their_kind(module):
+    assert_close(module(A, b=B), A @ B)
+    result = module(torch.tensor(A, requires_grad=True), torch.tensor(B))
+    assert isinstance(result, torch.Tensor)
+    assert_close(result.numpy(), A @ B)
+
+
+def test_strided_and_read_only_arrays_work_and_outputs_outlive_the_next_call(module):
+    frozen = np.frombuffer(b"_" + B.tobytes(), np.float32, offset=1).reshape(B.shape)
+    first = module(np.asfortranarray(A), frozen)
+    module(-A, B)
+    assert_close(first, A @ B)
+    assert first.flags.writeable
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ((A[:2], B), r"shape \(2, 7\), .* built for \(5, 7\); rebuild with --input a=2,7"),
+        ((A.astype(np.float64), B), "dtype float64, .* built for float32"),
+        ((A,), r"takes \['a', 'b'\]"),
+        ((A, B, B), "got 3 inputs"),
+    ],
+)
+def test_a_wrong_call_says_what_was_expected(module, args, message):
+    with pytest.raises(FusetuneError, match=message):
+        module(*args)
+
+
+def test_threads_can_share_a_module(module):
+    with ThreadPoolExecutor(3) as pool:
+        for scale, result in enumerate(pool.map(lambda k: module(A * k, B), range(1, 30)), 1):
+            assert_close(result, scale * A @ B)
+
+
+def test_running_leaves_the_callers_cpus_alone(module):
+    def affinity_after_a_call():
+        module(A, B)
+        return os.sched_getaffinity(0)
+
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(affinity_after_a_call).result() == os.sched_getaffinity(os.getppid())
+
+
+def test_a_module_saved_over_a_loaded_one_disturbs_neither(module):
+    module.save("dossier é/model")
+    old = fusetune.load("dossier é/model", threads=1)
+    fusetune.build(nn.ReLU().eval(), A).save("dossier é/model")
+    assert_close(fusetune.load("dossier é/model")(A), np.maximum(A, 0))
+    assert_close(old(A, B), A @ B)
+
+
+def test_stock_tvm_loads_a_module(module):
+    module.save("model.so")
+    machine = tvm.relax.VirtualMachine(tvm.runtime.load_module("model.so"), tvm.cpu())
+    assert_close(machine["main"](tvm.runtime.tensor(A), tvm.runtime.tensor(B))[0].numpy(), A @ B)
+
+
+def test_loading_needs_none_of_the_tuners_dependencies(module):
+    module.save("model.so")
+    code = (
+        "import sys; sys.modules.update(torch=None, xgboost=None, onnx=None, tqdm=None)\n"
+        "import fusetune, numpy as np\n"
+        "kept = fusetune.load('model.so')(np.ones((5, 7), 'f'), np.ones((7, 3), 'f'))\n"
+        "print(kept.sum())"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "105.0\n"
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda data: data[:5000], "no fusetune manifest"),
+        (lambda data: b"", "no fusetune manifest"),
+        (lambda data: data[:900] + bytes([data[900] ^ 1]) + data[901:], "fails its checksum"),
+    ],
+)
+def test_a_damaged_file_is_refused(module, tmp_path, damage, message):
+    path = tmp_path / "model.so"
+    module.save(path)
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(FusetuneError, match=message):
+        fusetune.load(path)
+
+
+def test_a_newer_format_and_a_missing_instruction_set_are_refused(module, monkeypatch):
+    module.save("model.so")
+    monkeypatch.setattr(host, "instruction_sets", lambda: ["another"])
+    with pytest.raises(FusetuneError, match="instruction set, and this processor has another"):
+        fusetune.load("model.so")
+    monkeypatch.setattr(manifest, "FORMAT", 0)
+    with pytest.raises(FusetuneError, match="upgrade fusetune"):
+        fusetune.load("model.so")

@@ -1,0 +1,45 @@
+import numpy as np
+import pytest
+import torch
+from networks import Function, assert_close, in_float64
+from torch.nn import functional as f
+
+import fusetune
+from fusetune.fusion.epilogues import OPERATORS
+from fusetune.schedules.elementwise import _operators
+
+SPECIAL = [np.nan, np.inf, -np.inf, 0.0, 100.0, -100.0]
+
+
+def test_fusion_and_the_templates_know_the_same_operators():
+    assert _operators(lambda value: value).keys() == OPERATORS
+
+
+def test_operators_match_float64_and_keep_nan():
+    def everything(x, y):
+        positive = y.abs() + 0.5
+        return (
+            *(x + y, x - y, 2 - x, x * y, x / positive, -x, positive**y, x**2),
+            *(torch.maximum(x, y), torch.maximum(y, x), torch.minimum(x, y), torch.minimum(y, x)),
+            *(x.clamp(-0.5, 1), x.relu(), f.leaky_relu(x, 0.1), x.abs().sqrt(), positive.rsqrt()),
+            *(positive.log(), x.sigmoid(), f.silu(x), f.gelu(x), f.gelu(x, approximate="tanh")),
+        )
+
+    network, x, y = Function(everything), torch.randn(101), torch.randn(101)
+    module = fusetune.build(network, (x, y))
+    x[[3, 100]] = np.nan
+    for actual, expected in zip(module(x, y), in_float64(network, [x, y]), strict=True):
+        assert_close(actual.numpy(), expected, 1e-6)
+
+
+@pytest.mark.parametrize(("function", "reach"), [(torch.exp, 87), (torch.erf, 5), (torch.tanh, 10)])
+def test_polynomials_are_within_four_ulp(function, reach):
+    rng = np.random.default_rng(0)
+    tiny = rng.standard_normal(5000) * 10.0 ** rng.uniform(-20, 0, 5000)
+    x = np.concatenate([SPECIAL, tiny, rng.uniform(-reach, reach, 200_000)]).astype(np.float32)
+    actual = fusetune.build(Function(function), np.zeros_like(x))(x)
+    exact = function(torch.tensor(x).double())
+    rounded, edge = exact.float().numpy(), len(SPECIAL)
+    np.testing.assert_allclose(actual[:edge], rounded[:edge], atol=2.0**-126, equal_nan=True)
+    ulps = np.abs(actual[edge:] - exact.numpy()[edge:]) / np.spacing(np.abs(rounded[edge:]))
+    assert ulps.max() <= 4

@@ -1,0 +1,111 @@
+"""The search on a stand-in measurer, whose times the templates' estimates know nothing of."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from networks import Function, tasks_of
+from torch import nn
+
+from fusetune.core.errors import UsageError
+from fusetune.measure.measurer import Trial
+from fusetune.records.index import RecordIndex
+from fusetune.records.record import Failure, Record, Timing
+from fusetune.search.budget import Budget
+from fusetune.search.choose import choose
+from fusetune.search.cost_model import CostModel
+from fusetune.search.tuner import Tuner
+
+
+def true_seconds(schedule):
+    knobs = schedule.knobs
+    surprise = (1 + 0.1 * abs(knobs["rows"] - 3)) * (1 if knobs["unroll"] == 4 else 1.3)
+    return schedule.template.estimate(knobs).seconds * surprise
+
+
+class Simulated:
+    batch_size = 8
+
+    def measure(self, candidates):
+        return [Trial(each, Timing(true_seconds(each.schedule), 0, 1)) for each in candidates]
+
+    def confirm(self, finalists):
+        return [replace(t, outcome=replace(t.outcome, confirmed=True)) for t in self.measure(finalists)]
+
+
+def search(tasks, index, trials):
+    saved = []
+    tuner = Tuner(tasks, index, Simulated(), Budget.parse(None, trials), 0, saved.append, id)
+    tuner.run()
+    return [record for record in saved if not record.outcome.confirmed]
+
+
+@pytest.fixture(scope="module")
+def tasks():
+    """Two large layers that differ only in their epilogue, and a small one."""
+    layers = nn.Linear(256, 256), nn.Linear(256, 256), nn.Linear(256, 8)
+    return tasks_of(Function(lambda a, b, c, x: c(b(a(x).relu())), *layers), torch.randn(96, 256))
+
+
+def test_the_search_finds_what_the_estimates_miss(tasks):
+    index, best = RecordIndex(), min(map(true_seconds, tasks[0].schedules))
+    assert true_seconds(choose(tasks[:1], index)[0].schedule) > 1.25 * best
+    search(tasks[:1], index, 64)
+    assert true_seconds(choose(tasks[:1], index)[0].schedule) < 1.05 * best
+
+
+def test_the_cost_model_learns_from_another_workload(tasks):
+    model, rng = CostModel(tasks[0].device), np.random.default_rng(0)
+    truth = np.log([true_seconds(each) for each in tasks[1].schedules])
+    before = np.abs(np.log(model.predict(tasks[1].features)) - truth).mean()
+    for each in rng.choice(tasks[0].schedules, 80):
+        outcome = Timing(true_seconds(each), 0, 1)
+        model.learn(Record(tasks[0].workload, tasks[0].device, "cpu.matmul", 1, each.knobs, outcome))
+    assert np.abs(np.log(model.predict(tasks[1].features)) - truth).mean() < before / 4
+
+
+def test_trials_go_to_the_costly_kernel_and_its_twin_gets_the_winner(tasks):
+    index = RecordIndex()
+    records = search(tasks, index, 60)
+    counts = [sum(r.workload == task.workload for r in records) for task in tasks]
+    first, twin, _ = choices = choose(tasks, index)
+    assert sum(counts) == 60
+    assert counts[0] > 2 * counts[2] and counts[1] <= 3
+    assert twin.schedule.key == first.schedule.key
+    assert {choice.origin for choice in choices} == {"measured"}
+
+
+def test_a_second_search_repeats_no_trial(tasks):
+    index = RecordIndex()
+    records = search(tasks, index, 20) + search(tasks, index, 20)
+    assert len({(r.workload, str(r.knobs)) for r in records}) == 40
+
+
+def test_unmeasured_kernels_say_where_their_schedule_came_from(tasks):
+    index = RecordIndex()
+    search(tasks, index, 1)
+    assert [c.origin for c in choose(tasks, index)] == ["measured", "transferred", "predicted"]
+
+
+def test_failed_and_invalid_schedules_are_never_chosen(tasks):
+    task = tasks[0]
+    default = choose([task], RecordIndex())[0].schedule.knobs
+    failed = Record(task.workload, task.device, "cpu.matmul", 1, default, Failure("wrong"))
+    invalid = replace(failed, knobs=default | {"rows": 999}, outcome=Timing(1e-9, 0, 1))
+    (choice,) = choose([task], RecordIndex([failed, invalid]))
+    assert choice.origin == "predicted"
+    assert choice.schedule.knobs not in (failed.knobs, invalid.knobs)
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"), [("90s", 90), ("3m", 180), ("1h 30min", 5400), (2.5, 2.5), (None, 120)]
+)
+def test_budgets_are_read(text, seconds):
+    assert Budget.parse(text, None).seconds == seconds
+
+
+@pytest.mark.parametrize("text", ["", "soon", "-5s", "5ms", "nan"])
+def test_a_malformed_budget_is_refused(text):
+    with pytest.raises(UsageError, match="90s, 3m"):
+        Budget.parse(text, None)
