@@ -48,8 +48,8 @@ def _import_file(path: Path, text: str, hints: Sequence[InputHint]) -> Model:
     if not path.exists() and not path.suffix and os.sep not in text:
         close = difflib.get_close_matches(text.lower(), builtin.NAMES, n=1)
         raise FusetuneError(
-            f"unknown model {text!r}{f' (did you mean {close[0]}?)' if close else ''}; the built-in "
-            f"models are {', '.join(builtin.NAMES)}, and others are given as {_FORMS}"
+            f"unknown model {text!r}{f' (did you mean {close[0]}?)' if close else ''}; the "
+            f"built-in models are {', '.join(builtin.NAMES)}, and others are given as {_FORMS}"
         )
     if not path.is_file():
         raise FusetuneError(

@@ -58,14 +58,15 @@ def convert_program(program: ExportedProgram) -> tvm.IRModule:
 
 
 def _decompose(program: ExportedProgram) -> ExportedProgram:
-    table = torch.export.default_decompositions()
+    table: Any = torch.export.default_decompositions()
     for op in _KEPT_WHOLE:
         table.pop(op, None)
     try:
         with warnings.catch_warnings():
             # torch warns here about its own use of what it has deprecated.
             warnings.simplefilter("ignore", FutureWarning)
-            return program.run_decompositions(table)
+            decomposed: ExportedProgram = program.run_decompositions(table)
+            return decomposed
     except Exception as error:
         raise FusetuneError(f"torch could not decompose the module: {summarize(error)}") from error
 

@@ -128,9 +128,15 @@ def _output_names(program: ExportedProgram) -> tuple[str, ...]:
     structure = pytree.tree_unflatten(range(len(values)), program.call_spec.out_spec)
     names = []
     for path, position in pytree.tree_flatten_with_path(structure)[0]:
-        parts = [next(iter(vars(key).values())) for key in path]
+        parts = [_key_value(key) for key in path]
         if not parts or isinstance(parts[0], int):
             parts.insert(0, "output")
         if values[position] is not None:
             names.append("_".join(map(str, parts)))
     return tuple(names)
+
+
+def _key_value(key: Any) -> Any:
+    if isinstance(key, pytree.SequenceKey):
+        return key.idx
+    return key.key if isinstance(key, pytree.MappingKey) else key.name

@@ -13,7 +13,7 @@ from fusetune.records.record import Failure, Record, Timing
 ScheduleKey = tuple[str, tuple[tuple[str, int], ...]]
 
 UNCONFIRMED_PENALTY = 1.15
-"""The fastest of many single timings owes something to luck: it must beat a confirmed one by this."""
+"""The fastest of many single timings owes something to luck."""
 
 
 @dataclass(frozen=True)

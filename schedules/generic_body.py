@@ -1,10 +1,11 @@
-"""Joins Relax calls into one unscheduled TIR function, by TVM's own definitions of them."""
+"""The unscheduled TIR of a generic workload, from TVM's own definition of its operator."""
 
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import relax, te
 
 from fusetune.core.view import View, axis_length
@@ -30,7 +31,18 @@ def merge_calls(module: tvm.IRModule) -> tvm.tirx.PrimFunc:
         with builder.dataflow():
             result = builder.emit_output(merged(*params))
         builder.emit_func_output(result)
-    return relax.transform.FuseTIR()(builder.get())["merged"]
+    function = relax.transform.FuseTIR()(builder.get())["merged"]
+    results = len(inner.ret_ty.fields) if isinstance(inner.ret_ty, tvm.ir.TupleType) else 1
+    # FuseTIR drops the parameters that are never read, which would shift the others.
+    if len(function.params) != len(params) + results:
+        raise ValueError("its definition ignores an operand")
+    # Scans declare the default layout outright, and FuseTIR takes that for a different buffer.
+    plain = {
+        param: tvm.tirx.decl_buffer(list(param.ty.shape), param.ty.dtype, param.name, layout=None)
+        for param in function.params
+        if param.ty.layout is not None
+    }
+    return tvm_ffi.structural_map(function, (tvm.ir.Var, lambda var: plain.get(var, var)))
 
 
 def with_maps(workload: Workload, body: tvm.tirx.PrimFunc) -> tvm.tirx.PrimFunc:

@@ -73,7 +73,7 @@ def _odd(x: Expr, let: Let, small: Sequence[float], limit: float, large: Let) ->
 
 
 def _erf_ratio(square: float) -> float:
-    return math.erf(square**0.5) / square**0.5
+    return math.erf(math.sqrt(square)) / math.sqrt(square)
 
 
 def _log_erfc_past_one(x: float) -> float:
@@ -90,7 +90,7 @@ def erf(x: Expr, let: Let) -> Expr:
 
 
 def _tanh_ratio(square: float) -> float:
-    return math.tanh(square**0.5) / square**0.5
+    return math.tanh(math.sqrt(square)) / math.sqrt(square)
 
 
 def tanh(x: Expr, let: Let) -> Expr:

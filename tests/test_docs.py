@@ -6,7 +6,9 @@ import pytest
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize(("page", "written"), [("README.md", "model.so"), ("docs/usage.md", "mlp.so")])
+@pytest.mark.parametrize(
+    ("page", "written"), [("README.md", "model.so"), ("docs/usage.md", "mlp.so")]
+)
 def test_the_python_examples_run(page, written):
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     names = {}

@@ -32,7 +32,7 @@ class Writer:
 
     @property
     def is_bulky(self) -> bool:
-        """Whether `write` is so much code that a copy for each register would be slow to compile."""
+        """Whether `write` is so much code that a copy for each register would compile slowly."""
         plain = all(tensor.has_plain_vectors for tensor in (*self.extras, self.output))
         return not (plain and is_cheap_epilogue([step.op for step in self.epilogue]))
 

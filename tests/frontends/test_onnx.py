@@ -44,7 +44,9 @@ def test_dynamic_axes_are_fixed_by_input_and_named_without_it():
 
 def test_gather_counts_negative_indices_from_the_end():
     inputs = {"ids": ([4], onnx.TensorProto.INT64)}
-    proto = onnx_model([make_node("Gather", ["t", "ids"], ["y"])], inputs, ["y"], {"t": randn(5, 3)})
+    proto = onnx_model(
+        [make_node("Gather", ["t", "ids"], ["y"])], inputs, ["y"], {"t": randn(5, 3)}
+    )
     check(proto, {"ids": np.array([-5, -1, 0, 4])})
 
 

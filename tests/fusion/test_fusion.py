@@ -16,7 +16,9 @@ def ops(module):
 
 def test_conv_norm_residual_and_relu_are_one_kernel_with_the_norm_in_the_weights():
     network = Function(
-        lambda conv, norm, x: f.relu(norm(conv(x)) + x), nn.Conv2d(8, 8, 3, padding=1), batch_norm(8)
+        lambda conv, norm, x: f.relu(norm(conv(x)) + x),
+        nn.Conv2d(8, 8, 3, padding=1),
+        batch_norm(8),
     )
     assert ops(build_and_check(network, (1, 8, 9, 9))) == [
         ["conv2d", "add", "batch_norm", "add", "relu"]
@@ -93,7 +95,9 @@ def test_a_flattened_channels_last_image_is_read_in_place():
 
 
 def test_an_epilogue_continues_through_a_transpose():
-    network = Function(lambda m, x, y: (m(x).view(5, 2, 6).permute(1, 2, 0) + y).relu(), nn.Linear(3, 12))
+    network = Function(
+        lambda m, x, y: (m(x).view(5, 2, 6).permute(1, 2, 0) + y).relu(), nn.Linear(3, 12)
+    )
     assert len(build_and_check(network, (5, 3), (6, 1)).kernels) == 1
 
 
@@ -114,7 +118,10 @@ def test_an_empty_slice_adds_nothing_to_a_concat():
 
 def test_a_long_epilogue_of_a_generic_operator_gets_its_own_kernel():
     network = Function(lambda x: f.gelu(f.gelu(x.softmax(-1) * 30 - 1)))
-    assert ops(build_and_check(network, (4, 9))) == [["softmax", "multiply", "subtract"], ["gelu", "gelu"]]
+    assert ops(build_and_check(network, (4, 9))) == [
+        ["softmax", "multiply", "subtract"],
+        ["gelu", "gelu"],
+    ]
 
 
 def test_operators_with_several_results_work():

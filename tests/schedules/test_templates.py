@@ -46,9 +46,15 @@ CASES = {
         lambda: Function(lambda m, x: m(x).view(13, 3, 24).transpose(0, 1), nn.Linear(10, 72)),
         [(13, 10)],
     ),
-    "conv3x3": (lambda: residual(nn.Conv2d(19, 37, 3, padding=1)), [(2, 9, 13, 19), (2, 9, 13, 37)]),
+    "conv3x3": (
+        lambda: residual(nn.Conv2d(19, 37, 3, padding=1)),
+        [(2, 9, 13, 19), (2, 9, 13, 37)],
+    ),
     "conv3x3-nchw": (lambda: nn.Conv2d(9, 70, 3, padding=(2, 0)).eval(), [(1, 9, 11, 8)]),
-    "conv-strided": (lambda: layer(nn.Conv2d(50, 21, (3, 2), 2, (1, 2), (2, 1))), [(1, 13, 10, 50)]),
+    "conv-strided": (
+        lambda: layer(nn.Conv2d(50, 21, (3, 2), 2, (1, 2), (2, 1))),
+        [(1, 13, 10, 50)],
+    ),
     "conv-grouped": (lambda: layer(nn.Conv2d(12, 54, 3, groups=3, padding=1)), [(1, 7, 9, 12)]),
     "conv1d": (lambda: nn.Conv1d(5, 18, 4, 3, 2).eval(), [(2, 5, 41)]),
     "conv3d": (lambda: layer(nn.Conv3d(3, 7, 2, padding=1)), [(1, 4, 5, 3, 3)]),
@@ -114,7 +120,11 @@ def test_the_cases_reach_every_template():
 
 @pytest.mark.parametrize(
     ("isa", "instruction", "register", "fewest_sums", "most_sums"),
-    [("avx512", "vfmadd", "zmm", 17, 30), ("avx2", "vfmadd", "ymm", 8, 14), ("neon", "fmla", ".4s", 17, 30)],
+    [
+        ("avx512", "vfmadd", "zmm", 17, 30),
+        ("avx2", "vfmadd", "ymm", 8, 14),
+        ("neon", "fmla", ".4s", 17, 30),
+    ],
 )
 def test_each_instruction_set_gets_its_own_tile(isa, instruction, register, fewest_sums, most_sums):
     (call,) = fused(nn.Linear(256, 384).eval(), torch.randn(120, 256)).calls

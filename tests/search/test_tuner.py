@@ -31,7 +31,9 @@ class Simulated:
         return [Trial(each, Timing(true_seconds(each.schedule), 0, 1)) for each in candidates]
 
     def confirm(self, finalists):
-        return [replace(t, outcome=replace(t.outcome, confirmed=True)) for t in self.measure(finalists)]
+        return [
+            replace(t, outcome=replace(t.outcome, confirmed=True)) for t in self.measure(finalists)
+        ]
 
 
 def search(tasks, index, trials):
@@ -61,7 +63,9 @@ def test_the_cost_model_learns_from_another_workload(tasks):
     before = np.abs(np.log(model.predict(tasks[1].features)) - truth).mean()
     for each in rng.choice(tasks[0].schedules, 80):
         outcome = Timing(true_seconds(each), 0, 1)
-        model.learn(Record(tasks[0].workload, tasks[0].device, "cpu.matmul", 1, each.knobs, outcome))
+        model.learn(
+            Record(tasks[0].workload, tasks[0].device, "cpu.matmul", 1, each.knobs, outcome)
+        )
     assert np.abs(np.log(model.predict(tasks[1].features)) - truth).mean() < before / 4
 
 

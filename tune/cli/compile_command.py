@@ -30,7 +30,7 @@ def build(parser: ArgumentParser) -> None:
     add(
         "model",
         metavar="MODEL",
-        help=f"{', '.join(builtin.NAMES)}, FILE.onnx, FILE.pt2, FILE.py:NAME or package.module:NAME",
+        help=f"{', '.join(builtin.NAMES)}, FILE.onnx, FILE.pt2, FILE.py:NAME or MODULE:NAME",
     )
     add(
         "--input",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -85,3 +85,7 @@ def map_operands(expr: Expr, replace: Callable[[Expr], Expr]) -> Expr:
             return source.fields[expr.index]
         return relax.TupleGetItem(source, expr.index)
     return replace(expr) if isinstance(expr, tvm.ir.Var) or is_constant(expr) else expr
+
+
+def substitute(expr: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
+    return map_operands(expr, lambda operand: replacements.get(operand, operand))

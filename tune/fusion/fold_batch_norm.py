@@ -27,7 +27,7 @@ def fold_batch_norm(graph: Graph) -> Graph:
 def _rule(rewriter: Rewriter, var: Var, item: Expr) -> Expr | None:
     if not isinstance(item, tvm.ir.TupleGetItem) or item.index != 0:
         return None
-    norm = rewriter.bindings.get(item.tuple_value)
+    norm = rewriter.bindings[item.tuple_value]
     if op_name(norm) != "batch_norm" or norm.attrs.training or dtype_of(var) != "float32":
         return None
     if not all(map(is_constant, norm.args[1:])):
@@ -43,7 +43,8 @@ def _rule(rewriter: Rewriter, var: Var, item: Expr) -> Expr | None:
     shift = (beta if norm.attrs.center else 0) - mean * scale
 
     x = source = norm.args[0]
-    bias, absorbed = 0, ()
+    bias: Array = np.zeros(())
+    absorbed: tuple[str, ...] = ()
     add = _sole_producer(rewriter, x)
     if op_name(add) == "add" and is_constant(add.args[1]) and shape_of(add.args[0]) == shape_of(x):
         source, bias, absorbed = add.args[0], value_of(add.args[1]), rewriter.sources[x]
@@ -59,8 +60,8 @@ def _rule(rewriter: Rewriter, var: Var, item: Expr) -> Expr | None:
     return rewriter.emit(relax.op.add(scaled, constant(shift.astype(np.float32))), ["batch_norm"])
 
 
-def _sole_producer(rewriter: Rewriter, value: Expr) -> Expr | None:
-    """Return the call that computes `value`, unless something else reads it too."""
+def _sole_producer(rewriter: Rewriter, value: Expr) -> Expr:
+    """Return the call that computes `value`, or None if something else reads it too."""
     readers = rewriter.original.consumers.get(value, ())
     return rewriter.bindings.get(value) if len(readers) == 1 else None
 

@@ -9,11 +9,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 
 import tvm
 from tvm import relax
 
-from fusetune.core.errors import summarize, unsupported_operators
+from fusetune.core.errors import FusetuneError, summarize, unsupported_operators
 from fusetune.core.view import View
 from fusetune.core.workload import ANCHOR, Operand, Step, Workload
 from fusetune.fusion import calls, generic
@@ -40,7 +41,12 @@ def form_kernels(graph: Graph, groups: Mapping[Var, Group]) -> FusedGraph:
             storage.places[var] = tuples[value.tuple_value][value.index]
         elif var not in grouped:
             assert is_view(value)
-            place, view = storage.read(value.args[0], lambda v, call=value: apply_view(call, v))
+            place, view = storage.read(value.args[0], partial(apply_view, value))
+            if view.shape != shape_of(var):
+                raise FusetuneError(
+                    f"TVM takes the shape of a {calls.op_name(value)} to be {shape_of(var)}, but "
+                    f"it is {view.shape}; if that value is empty, remove it from the model"
+                )
             ops = place.ops + graph.sources[var]
             storage.places[var] = Place(place.buffer, replace(place.operand, view=view), ops)
     if undefined:
@@ -123,7 +129,7 @@ class _Kernel:
             return None
 
     def _read(self, value: Expr, adapt: Callable[[View], View | None]) -> Var:
-        """Make `value` the kernel's next input, and return its parameter in the unfused function."""
+        """Make `value` the next input, and return its parameter in the unfused function."""
         place, view = self._storage.read(value, adapt)
         self._places.append(place)
         self._operands.append(replace(place.operand, view=view))
@@ -158,7 +164,7 @@ class _Kernel:
                         params[value] = self._read_extra(value, var)
                 self._steps.append(to_step(call, names.__getitem__))
                 names[var] = f"t{len(self._steps) - 1}"
-            self._unfused.append((var, calls.map_operands(call, lambda v, p=params: p.get(v, v))))
+            self._unfused.append((var, calls.substitute(call, params)))
 
     def _read_extra(self, value: Expr, reader: Var) -> Var:
         return self._read(value, lambda view: self._over_anchor(view.broadcast(shape_of(reader))))

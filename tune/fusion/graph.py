@@ -11,7 +11,7 @@ import tvm
 from tvm import relax
 
 from fusetune.core.errors import FusetuneError
-from fusetune.fusion.calls import Expr, Var, is_tensor, map_operands, op_name, operands
+from fusetune.fusion.calls import Expr, Var, is_tensor, op_name, operands, substitute
 
 
 @dataclass(frozen=True)
@@ -55,12 +55,13 @@ class Graph:
 
     def extract(self, params: Sequence[Var], steps: Iterable[tuple[Var, Expr]]) -> tvm.IRModule:
         """Return a module whose `main` runs `steps`, and returns the last (with none, a param)."""
-        builder, renamed = relax.BlockBuilder(), {}
+        builder = relax.BlockBuilder()
+        renamed: dict[Var, Var] = {}
         with builder.function("main", list(params)):
             result = params[0] if params else None
             with builder.dataflow():
                 for var, value in steps:
-                    call = map_operands(value, lambda each: renamed.get(each, each))
+                    call = substitute(value, renamed)
                     if op_name(call) == "call_tir":
                         callee = builder.add_func(self.functions[call.args[0]], "callee")
                         call = tvm.ir.Call(call.op, [callee, *call.args[1:]], None, call.ty_args)
@@ -89,7 +90,7 @@ class Rewriter:
 
     def current(self, expr: Expr) -> Expr:
         """Return `expr` of the original graph, in terms of the new one."""
-        return map_operands(expr, lambda operand: self.replaced.get(operand, operand))
+        return substitute(expr, self.replaced)
 
 
 Rule = Callable[[Rewriter, Var, Expr], Expr | None]

@@ -18,7 +18,7 @@ def is_view(call: Call) -> bool:
 
 
 def apply_view(call: Call, view: View) -> View | None:
-    """From the map of the call's operand, return that of its result. A dense one always gives it."""
+    """From the map of the call's operand, return its result's. A dense one never gives None."""
     name = op_name(call)
     if name == "permute_dims":
         return view.permute(_permutation(call))

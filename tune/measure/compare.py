@@ -39,7 +39,7 @@ def compare(
     if (output.shape, output.dtype) != (reference.shape, reference.dtype):
         return Comparison(
             np.inf,
-            f"it is {output.dtype}{list(output.shape)}, not {reference.dtype}{list(reference.shape)}",
+            f"it is {output.dtype}{output.shape}, not {reference.dtype}{reference.shape}",
         )
     if reference.dtype.kind != "f":
         wrong = output != reference

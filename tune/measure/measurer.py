@@ -132,7 +132,7 @@ class Measurer:
             self._threads.submit(self._case, f) for w, f in new.items() if w not in self._cases
         ]
         builds = [self._threads.submit(self._build, candidate) for candidate in candidates]
-        wait([*cases, *builds])
+        wait(builds)
         for case in cases:
             case.result()
         for worker in (self._runner, *self._builders):

@@ -16,6 +16,7 @@ from fusetune.runtime.module import Module
 _NUDGE = 1e-5
 """The relative change of the inputs that stands for rounding in another order."""
 _NUDGES = 6
+_PLAUSIBLE_ROUNDING = 0.1
 
 
 @dataclass(frozen=True)
@@ -83,10 +84,14 @@ def verify_module(
                     f"{model.reference_name} does with itself on inputs changed by {_NUDGE:g}"
                 )
             if result.problem:
+                remedy = (
+                    "if the model is this sensitive to rounding, raise --tolerance"
+                    if result.error < _PLAUSIBLE_ROUNDING
+                    else "an operator was probably imported wrongly: please report it"
+                )
                 raise FusetuneError(
-                    f"output {name!r} disagrees with {model.reference_name}: {result.problem}. No "
-                    "module was written; if the model is this sensitive to rounding, raise "
-                    "--tolerance, and otherwise please report it"
+                    f"output {name!r} disagrees with {model.reference_name}: {result.problem}. "
+                    f"No module was written; {remedy}"
                 )
             errors.append(result.error)
     for position, name in enumerate(model.output_names):

@@ -82,7 +82,7 @@ class CostModel:
         self._boosters: dict[str, xgboost.Booster | None] = {}
 
     def learn(self, record: Record) -> None:
-        """Take a record of any workload or device as a hint, if its template still has its knobs."""
+        """Take a record of any workload or device as a hint, if its knobs are still valid."""
         kind = self._templates.get(record.template)
         if kind is None or not isinstance(record.outcome, Timing):
             return

@@ -1,4 +1,4 @@
-"""The search: it spends a budget where the model's latency can fall most, and records each trial."""
+"""The search: it spends a budget where the latency can fall most, and records each trial."""
 
 from __future__ import annotations
 
@@ -93,7 +93,7 @@ class Tuner:
         return self._seconds[leader] * sum(task.calls for task in (leader, *self._families[leader]))
 
     def _room(self, *, final: bool) -> int:
-        """Return the size of the next batch. Unless `final`, keep back what the last steps need."""
+        """Return the next batch's size. Unless `final`, keep back what the last steps need."""
         elapsed = time.monotonic() - self._start
         seconds, trials = self._budget.seconds - elapsed, self._budget.trials - self.trials
         # The first trials also pay for starting the workers and running the references.
