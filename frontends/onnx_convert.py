@@ -18,6 +18,7 @@ from tvm.relax.frontend.onnx import onnx_frontend
 
 from fusetune.core.errors import FusetuneError, summarize, unsupported_operators
 from fusetune.core.manifest import TensorSpec
+from fusetune.frontends.builder_cleanup import abandon
 
 _STANDARD_DOMAINS = ("", "ai.onnx")
 # TVM's converters assume the newer forms of Resize, Slice and others, so older files are upgraded.
@@ -70,6 +71,7 @@ def convert_graph(proto: onnx.ModelProto, inputs: Sequence[TensorSpec]) -> tvm.I
             warnings.simplefilter("ignore")
             return importer.from_onnx(proto.graph, opset)
     except Exception as error:
+        abandon(importer.bb)
         raise FusetuneError(f"cannot import the model, at {label}: {summarize(error)}") from error
 
 

@@ -13,6 +13,7 @@ from torch.fx import Node
 from tvm.relax.frontend.torch.exported_program_translator import ExportedProgramImporter
 
 from fusetune.core.errors import FusetuneError, summarize, unsupported_operators
+from fusetune.frontends.builder_cleanup import abandon
 
 aten = torch.ops.aten
 
@@ -52,6 +53,7 @@ def convert_program(program: ExportedProgram) -> tvm.IRModule:
             custom_convert_map=None,
         )
     except FusetuneError:
+        abandon(importer.block_builder)
         raise
     except Exception as error:
         raise FusetuneError(f"cannot import the module: {summarize(error)}") from error

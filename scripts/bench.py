@@ -260,6 +260,8 @@ def main() -> None:
                 print(describe(rows[-1]), file=sys.stderr if options.json else None, flush=True)
     except FusetuneError as error:
         sys.exit(f"error: {error}")
+    except EOFError:
+        sys.exit("error: an engine's process failed, as shown above")
     if options.json:
         print(json.dumps(rows, indent=2))
 

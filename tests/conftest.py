@@ -14,3 +14,4 @@ def pytest_addoption(parser):
     parser.addoption(
         "--schedules", type=int, default=2, help="random schedules for each template, shape and ISA"
     )
+    parser.addoption("--graphs", type=int, default=12, help="random graphs to fuse")

@@ -88,3 +88,9 @@ def test_a_missing_compiler_is_named_first(monkeypatch, capsys, variable, value)
     monkeypatch.setenv(variable, value)
     assert main(["tune", "mlp"]) == 1
     assert capsys.readouterr().err.startswith("error: a C++ compiler is needed")
+
+
+def test_the_default_module_does_not_shadow_the_models_source(tmp_path):
+    (tmp_path / "net.py").write_text("import torch\nnet = torch.nn.ReLU().eval()")
+    assert main(["build", "net.py:net", "--input", "input=3"]) == 0
+    assert [path.name for path in tmp_path.glob("*.so")] == ["net.module.so"]

@@ -1,3 +1,5 @@
+import gc
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -67,3 +69,11 @@ def test_a_file_that_is_not_onnx_is_named(tmp_path, content, message):
     (tmp_path / "bad.onnx").write_bytes(content)
     with pytest.raises(FusetuneError, match=f"bad.onnx.*{message}"):
         fusetune.build("bad.onnx")
+
+
+def test_a_node_that_cannot_be_converted_is_named_and_nothing_is_printed(capfd):
+    node = make_node("MaxPool", ["x"], ["y", "where"], name="pool", kernel_shape=[2, 2])
+    with pytest.raises(FusetuneError, match="MaxPool at node 'pool'"):
+        fusetune.build(onnx_model([node], {"x": [1, 1, 4, 4]}, ["y"]))
+    gc.collect()
+    assert capfd.readouterr() == ("", "")

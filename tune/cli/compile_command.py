@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
 
 from fusetune.frontends import builtin
 from fusetune.frontends.resolve import model_name
@@ -69,6 +70,12 @@ def build(parser: ArgumentParser) -> None:
     parser.set_defaults(execute=_execute, searches=False)
 
 
+def _default_output(model: str) -> str:
+    name = model_name(model)
+    # Python would import NAME.so in place of NAME.py.
+    return f"{name}.module.so" if Path(f"{name}.py").exists() else f"{name}.so"
+
+
 def _execute(options: Namespace) -> str:
     request = make_request(
         options.model,
@@ -79,7 +86,7 @@ def _execute(options: Namespace) -> str:
         threads=options.threads,
         log=options.log,
         records=options.records,
-        output=options.output or f"{model_name(options.model)}.so",
+        output=options.output or _default_output(options.model),
         seed=options.seed,
         tolerance=options.tolerance,
     )

@@ -47,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)
             summary = options.execute(options)
     except KeyboardInterrupt:
-        print("\ninterrupted; the trials so far are in the record log", file=sys.stderr)
+        print("\ninterrupted", file=sys.stderr)
         return 130
     except Exception as error:
         if options.debug:

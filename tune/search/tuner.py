@@ -66,7 +66,9 @@ class Tuner:
         for task in sorted(tasks, key=lambda task: -task.calls):
             families[task.workload.skeleton()].append(task)
         self._families = {leader: others for leader, *others in families.values()}
-        self._seconds = {task: self._first_guess(task) for task in tasks}
+        self._seconds: dict[Task, float] = {}
+        for leader in self._families:
+            self._update_seconds(leader)
         self._stale: dict[Task, int] = defaultdict(int)
         self._last_gain: dict[Task, float] = {}
         self._finished: set[Task] = set()
@@ -84,10 +86,15 @@ class Tuner:
         self._share_winners()
         self._confirm_finalists()
 
-    def _first_guess(self, task: Task) -> float:
+    def _update_seconds(self, task: Task) -> None:
+        """Note a task's best time. Until they are measured, its followers are taken to match it."""
         if ranking := task.ranking(self._index):
-            return ranking[0][1].seconds
-        return min(t.estimate(next(iter(t.space))).seconds for t in task.templates)
+            self._seconds[task] = ranking[0][1].seconds
+        elif task in self._families:
+            self._seconds[task] = float(self._model.predict(task.features).min())
+        for follower in self._families.get(task, ()):
+            self._seconds[follower] = self._seconds[task]
+            self._update_seconds(follower)
 
     def _weight(self, leader: Task) -> float:
         return self._seconds[leader] * sum(task.calls for task in (leader, *self._families[leader]))
@@ -108,7 +115,7 @@ class Tuner:
         return int(max(0, min(self._measurer.batch_size, trials, 1 + seconds / pace)))
 
     def _most_promising(self) -> Task | None:
-        """The next batch gains about a task's share of the time, over the trials that it has had."""
+        """A batch gains about a task's share of the time, over the trials that it has had."""
 
         def promise(task: Task) -> float:
             return self._weight(task) / (8 + len(task.outcomes(self._index)) + self._stale[task])
@@ -178,7 +185,7 @@ class Tuner:
         self._save(record)
         self._index.add(record)
         self._model.learn(record)
-        self._seconds[task] = self._first_guess(task)
+        self._update_seconds(task)
         elapsed, limit = time.monotonic() - self._start, self._budget
         spent = min(1.0, max(elapsed / limit.seconds, self.trials / limit.trials))
         latency = sum(task.calls * seconds for task, seconds in self._seconds.items())
