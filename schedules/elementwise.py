@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from tvm import tirx
 
 from fusetune.core.workload import ANCHOR, Step
-from fusetune.schedules.transcendental import Expr, Let, erf, exp, number, tanh
+from fusetune.schedules.transcendental import Let, erf, exp, tanh
+from fusetune.schedules.vectors import Expr, number
 
 
 def maximum(a: Expr, b: Expr) -> Expr:

@@ -98,8 +98,6 @@ def _write(workload: Workload, anchor: te.Tensor, *extras: te.Tensor) -> te.Tens
             flat(operand.view.locate(indices))
             for flat, operand in zip(extras, workload.extras, strict=True)
         ]
-        if not workload.epilogue:
-            return anchor(*indices)
         return apply_epilogue(workload.epilogue, anchor(*indices), loads, lambda value: value)
 
     return te.compute(_sizes([extent for _, extent, _, _ in factors]), element, name="write")

@@ -7,12 +7,12 @@ slow to compute subnormal numbers.
 import math
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
 
 import numpy as np
 from tvm import tirx
 
-Expr = Any
+from fusetune.schedules.vectors import Expr, number
+
 Let = Callable[[Expr], Expr]
 """Names a value, so that reading it twice costs nothing."""
 
@@ -20,12 +20,6 @@ Let = Callable[[Expr], Expr]
 _LN2_HIGH = round(math.log(2) * 2**12) / 2**12
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _EXP_LOWEST, _EXP_HIGHEST = -126 * math.log(2), 89.0
-
-
-def number(value: float, like: Expr) -> Expr:
-    """Return a float32 constant with as many lanes as `like`."""
-    scalar, lanes = tirx.FloatImm("float32", value), like.ty.dtype.lanes
-    return tirx.Broadcast(scalar, lanes) if lanes > 1 else scalar
 
 
 @cache
@@ -63,7 +57,9 @@ def exp(x: Expr, let: Let) -> Expr:
     )
 
 
-def _odd(x: Expr, let: Let, small: Sequence[float], limit: float, large: Let) -> Expr:
+def _odd(
+    x: Expr, let: Let, small: Sequence[float], limit: float, large: Callable[[Expr], Expr]
+) -> Expr:
     """Return an odd function: x·small(x²) where |x| is below `limit`, else ±large(|x|)."""
     x = let(x)
     size = let(tirx.abs(x))

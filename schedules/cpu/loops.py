@@ -17,6 +17,7 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as tir
 
 from fusetune.core.view import View
+from fusetune.schedules.vectors import splat as splat
 
 Index = Any
 Expr = Any
@@ -32,11 +33,6 @@ def ceil_div(a: int, b: int) -> int:
 
 def integer(value: Index) -> Expr:
     return tirx.IntImm("int64", value) if isinstance(value, int) else value
-
-
-def splat(value: Expr | float, lanes: int) -> Expr:
-    scalar = tirx.FloatImm("float32", value) if isinstance(value, int | float) else value
-    return tirx.Broadcast(scalar, lanes) if lanes > 1 else scalar
 
 
 def head(vector: Expr, lanes: int, of: int) -> Expr:

@@ -6,7 +6,7 @@ import itertools
 import queue
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import TracebackType
@@ -132,12 +132,12 @@ class Measurer:
             self._threads.submit(self._case, f) for w, f in new.items() if w not in self._cases
         ]
         builds = [self._threads.submit(self._build, candidate) for candidate in candidates]
-        wait(builds)
+        built = [build.result() for build in builds]
         for case in cases:
             case.result()
         for worker in (self._runner, *self._builders):
             worker.wait_until_ready()
-        return [build.result() for build in builds]
+        return built
 
     def _case(self, function: FusedFunction) -> None:
         path = self._new_path(".npz")

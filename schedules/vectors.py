@@ -1,0 +1,17 @@
+"""Scalars repeated over the lanes of a vector."""
+
+from typing import Any
+
+from tvm import tirx
+
+Expr = Any
+
+
+def splat(value: Expr | float, lanes: int) -> Expr:
+    scalar = tirx.FloatImm("float32", value) if isinstance(value, int | float) else value
+    return tirx.Broadcast(scalar, lanes) if lanes > 1 else scalar
+
+
+def number(value: float, like: Expr) -> Expr:
+    """Return a float32 constant with as many lanes as `like`."""
+    return splat(value, like.ty.dtype.lanes)
