@@ -37,7 +37,7 @@ struct Copy {
 
 struct Fiber {
   void* resume_point[5];
-  bool started;
+  bool started, has_waited;
   State state;
   Dim index;
   void (*operation)(void**);
@@ -63,7 +63,10 @@ __attribute__((noinline)) void pause_as(State state) {
 
 void fiber_main() {
   for (;;) {
+    current->has_waited = false;
     running->kernel(running->arguments);
+    if (running->is_dependent && !current->has_waited)
+      fail(kIllegalInstruction, "a dependent launch did not wait for the launch ahead of it");
     pause_as(kFinished);
   }
 }
@@ -180,6 +183,8 @@ void fail(Fault fault, const char* reason) {
 }
 
 void barrier() { pause_as(kAtBarrier); }
+
+void wait_for_launch_ahead() { current->has_waited = true; }
 
 void with_warp(void (*operation)(void**), void* operands) {
   current->operation = operation;

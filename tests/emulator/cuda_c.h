@@ -10,6 +10,7 @@
 #define __device__
 #define __host__
 #define __global__
+#define __grid_constant__
 #define __forceinline__ inline __attribute__((always_inline))
 #define __launch_bounds__(...)
 #define __align__(bytes) __attribute__((aligned(bytes)))
@@ -100,6 +101,7 @@ inline void cp_async_cg_shared_global(unsigned to, const void* from, unsigned, u
   copy<16>(to, from, read);
 }
 
+inline void griddepcontrol_wait() { emulator::wait_for_launch_ahead(); }
 inline void cp_async_commit_group() { emulator::close_copy_group(); }
 inline void cp_async_wait_group(unsigned pending) { emulator::wait_for_copy_groups(pending); }
 

@@ -13,14 +13,20 @@ struct Launch {
   void** arguments;
   Dim grid, block;
   size_t shared_bytes;
+  bool is_dependent;  // It may start before the launch ahead of it has ended.
+};
+
+struct Parameter {
+  size_t bytes;
+  bool is_pointer;
 };
 
 // What translate.py exports for each kernel.
 struct Kernel {
   void (*run)(void** arguments);
   unsigned most_threads;
-  unsigned parameters;
-  size_t sizes[512];
+  unsigned count;
+  Parameter parameters[512];
 };
 
 // CUDA's own error codes.
@@ -35,6 +41,8 @@ Fault run(const Launch& launch);
 [[noreturn]] void fail(Fault fault, const char* reason);
 
 void barrier();
+// Each thread of a dependent launch must come here.
+void wait_for_launch_ahead();
 // Once every lane of the warp has come, `operation` is called with each lane's `operands`.
 void with_warp(void (*operation)(void** lanes), void* operands);
 // Returns the block's memory for the declaration at `site`.

@@ -1,9 +1,13 @@
-"""Runs a command on a machine that seems to have a GPU, whose kernels run on the CPU.
+"""Runs a command on a machine that seems to have two GPUs, whose kernels run on the CPU.
 
     python tests/emulator/run.py python scripts/tune.py mlp --target cuda --log emulated.jsonl
 
 The generated CUDA C is compiled by g++, and launched by TVM's own CUDA runtime through a stand-in
 driver. This proves results, and says nothing about speed: keep its records out of real logs.
+
+The driver reads three variables at any time. EMULATOR_TRACE names a file that gets a line for each
+launch, graph, copy, allocation and wait. EMULATOR_REFUSES_CAPTURE=1 refuses every stream capture.
+EMULATOR_DRIVER is the driver's version, as in 13000 for CUDA 13.0.
 """
 
 import argparse
@@ -20,6 +24,11 @@ from translate import compiler_flags
 
 HERE = Path(__file__).resolve().parent
 SHARED_KIB = {"sm_75": 64, "sm_80": 164, "sm_86": 100, "sm_89": 100, "sm_90": 228}
+
+
+def from_pip(name):
+    """Return the folders of that name in NVIDIA's packages."""
+    return [str(each) for path in sys.path for each in Path(path).glob(f"nvidia/cu13/{name}")]
 
 
 def prepare(sanitize):
@@ -41,8 +50,11 @@ def prepare(sanitize):
             # Fortified and shadow-stack builds refuse to jump between fibers.
             flags = ["-std=c++17", "-O2", "-shared", "-fPIC", "-U_FORTIFY_SOURCE", "-pthread"]
             flags += ["-fcf-protection=none", "-Wl,-soname,libcuda.so.1", "-o", "driver.so"]
+            flags += [f"-I{each}" for each in from_pip("include")]
+            # As one unit, the standard headers are parsed once.
+            unit = "".join(f'#include "{each.name}"\n' for each in files if each.suffix == ".cpp")
             subprocess.run(
-                ["g++", "driver.cpp", "blocks.cpp", *flags, "-ldl"], cwd=folder, check=True
+                ["g++", "-xc++", "-", *flags, "-ldl"], cwd=folder, input=unit, text=True, check=True
             )
             (folder / "driver.so").replace(folder / "libcuda.so.1")
     return folder
@@ -55,6 +67,7 @@ def main():
     add = parser.add_argument
     add("--arch", choices=SHARED_KIB, default="sm_80", help="the GPU's (default: sm_80)")
     add("--sanitize", action="store_true", help="check each access, with the address sanitiser")
+    add("--idle", action="store_true", help="queue and run nothing, to time the host's own work")
     add("command", nargs=argparse.REMAINDER, metavar="COMMAND...")
     options = parser.parse_args()
     if not options.command:
@@ -65,13 +78,15 @@ def main():
         sanitiser = subprocess.check_output(["g++", "-print-file-name=libasan.so"], text=True)
         preloaded.insert(0, sanitiser.strip())
         # The sanitiser's dlopen ignores its caller's own search path, by which NVRTC finds a part.
-        searched += [str(each) for path in sys.path for each in Path(path).glob("nvidia/cu13/lib")]
+        searched += from_pip("lib")
     environment = os.environ | {
         "LD_LIBRARY_PATH": ":".join(filter(None, searched)),
         "LD_PRELOAD": " ".join(preloaded),
         "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0:alloc_dealloc_mismatch=0",
         "EMULATOR_ARCHITECTURE": options.arch.removeprefix("sm_"),
         "EMULATOR_SHARED_KIB": str(SHARED_KIB[options.arch]),
+        "EMULATOR_DRIVER": "13990",
+        "EMULATOR_IDLE": str(int(options.idle)),
         "EMULATOR_SANITIZE": str(int(options.sanitize)),
         "EMULATOR_FOLDER": str(folder),
         "EMULATOR_PYTHON": sys.executable,

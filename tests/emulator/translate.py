@@ -1,6 +1,7 @@
 """Compiles the CUDA C in a module's image for the CPU: `translate.py IMAGE` writes IMAGE.so.
 
-The driver runs this. It exits with 2 if a GPU of the emulated architecture would refuse the image.
+The driver runs this. It exits with 2 if a GPU of the emulated architecture would refuse the image,
+and with 3 if the image's PTX is needed, and is newer than the emulated driver.
 """
 
 import hashlib
@@ -50,7 +51,7 @@ def as_call(match):
 def entry_point(bound, name, parameters):
     types = [each.rpartition(" ")[0].removesuffix("__restrict__") for each in parameters.split(",")]
     arguments = ", ".join(f"*({kind}*)values[{i}]" for i, kind in enumerate(types) if kind)
-    sizes = [f"sizeof({kind})" for kind in types if kind]
+    sizes = [f"{{sizeof({kind}), {int('*' in kind)}}}" for kind in types if kind]
     return (
         f'extern "C" const emulator::Kernel emulated_{name} = {{[](void** values) '
         f"{{ {name}({arguments}); }}, {bound or 1024}, {len(sizes)}, {{{', '.join(sizes)}}}}};\n"
@@ -76,12 +77,16 @@ def compiler_flags(sanitize):
 
 
 def main(path):
-    entries, source = read_image(Path(path).read_bytes())
+    entries, source = read_image(image := Path(path).read_bytes())
     device = int(os.environ["EMULATOR_ARCHITECTURE"])
-    usable = [built for kind, built in entries if runs_on(kind, built, device)]
+    usable = {kind: built for kind, built in entries if runs_on(kind, built, device)}
     if not usable:
         sys.exit(2)
-    code = to_cpp(source, usable[0]).encode()
+    # CUDA 13.x writes PTX 9.x.
+    needed = 13000 + 10 * int(re.search(rb"\.version 9\.(\d+)", image)[1])
+    if CUBIN not in usable and needed > int(os.environ["EMULATOR_DRIVER"]):
+        sys.exit(3)
+    code = to_cpp(source, max(usable.values())).encode()
     folder = Path(os.environ["EMULATOR_FOLDER"])
     library = folder / f"{hashlib.sha256(code).hexdigest()}.so"
     if not library.exists():
