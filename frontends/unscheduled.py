@@ -12,31 +12,12 @@ import tvm_ffi
 from tvm import relax
 
 from fusetune.core.arrays import Array, aligned
-
-_MATMUL = "fusetune.reference_matmul"
-
-
-def _matmul(a: Any, b: Any, result: Any) -> None:
-    result.copyfrom(np.asarray(np.matmul(np.from_dlpack(a), np.from_dlpack(b))))
-
-
-@relax.expr_functor.mutator
-class _ByNumpy(relax.PyExprMutator):  # type: ignore[misc]
-    """Leaves matmuls to NumPy. A transformer's would take minutes as plain loops."""
-
-    def visit_call_(self, call: Any) -> Any:
-        call = self.visit_expr_post_order(call)
-        is_matmul = getattr(call.op, "name", "") == "relax.matmul"
-        if is_matmul and {str(each.ty.dtype) for each in (call, *call.args)} == {"float32"}:
-            return relax.call_dps_packed(_MATMUL, list(call.args), call.ty)
-        return call
+from fusetune.frontends.numpy_products import with_numpy_products
 
 
 def run_unscheduled(module: tvm.IRModule) -> Callable[[Sequence[Array]], list[Array]]:
     """Compile `main`, and return a function from its inputs to its results."""
-    tvm.register_global_func(_MATMUL, _matmul, override=True)
-    module = module.clone()
-    module["main"] = _ByNumpy(module).visit_expr(module["main"])
+    module = with_numpy_products(module)
     with tvm.target.Target("llvm") as target:
         main = relax.VirtualMachine(relax.build(module, target), tvm.cpu())["main"]
 

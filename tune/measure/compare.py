@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -63,20 +64,37 @@ def compare(
     if not np.isfinite(output).all():
         return Comparison(np.inf, "it has NaNs or infinities where the reference has numbers")
 
-    expected = reference.astype(np.float64)
-    difference = np.abs(output - expected)
-    size, distance = float(np.linalg.norm(expected)), float(np.linalg.norm(difference))
+    def blocks() -> Iterator[tuple[Array, Array, Array]]:
+        """Give the reference, the difference, and the part of that which no noise excuses."""
+        for actual, expected, *others in _in_float64(output, reference, *nudged):
+            difference = unexcused = np.abs(actual - expected)
+            if others:
+                noise = np.nan_to_num(np.max([np.abs(each - expected) for each in others], axis=0))
+                unexcused = np.maximum(difference - _NOISE_FACTOR * noise, 0)
+            yield expected, difference, unexcused
+
+    squares = sum(([each @ each for each in block] for block in blocks()), np.zeros(3))
+    size, distance, unexcused_distance = np.sqrt(squares).tolist()
     error = distance / size if size else np.inf if distance else 0.0
-    if nudged:
-        noise = np.nan_to_num(np.max([np.abs(each - expected) for each in nudged], axis=0))
-        difference = np.maximum(difference - _NOISE_FACTOR * noise, 0)
-        distance = float(np.linalg.norm(difference))
-    if distance > tolerance * size:
+    if unexcused_distance > tolerance * size:
         return Comparison(error, f"its relative error is {error:.1e}, above {tolerance:g}")
-    typical = size / max(expected.size, 1) ** 0.5
-    outliers = difference > _ELEMENT_FACTOR * tolerance * (np.abs(expected) + typical)
-    if count := int(np.count_nonzero(outliers)):
-        return Comparison(
-            error, f"{count} of its elements are off, by up to {difference.max():.1e}"
+    typical, count, worst = size / max(reference.size, 1) ** 0.5, 0, 0.0
+    for expected, _, unexcused in blocks():
+        limits = _ELEMENT_FACTOR * tolerance * (np.abs(expected) + typical)
+        count, worst = (
+            count + int(np.count_nonzero(unexcused > limits)),
+            max(worst, unexcused.max()),
         )
+    if count:
+        return Comparison(error, f"{count} of its elements are off, by up to {worst:.1e}")
     return Comparison(error)
+
+
+def _in_float64(*arrays: Array) -> Iterable[Any]:
+    """Give the arrays side by side in flat blocks that stay in cache: a batch's are large."""
+    return np.nditer(
+        arrays,
+        ["external_loop", "buffered", "zerosize_ok"],
+        op_dtypes=[np.float64] * len(arrays),
+        buffersize=1 << 13,
+    )
