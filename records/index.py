@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from fusetune.core.device import Device
@@ -53,11 +53,28 @@ class RecordIndex:
         self, workload: Workload, device: Device, revisions: Mapping[str, int]
     ) -> dict[ScheduleKey, list[Timing | Failure]]:
         """Return the outcomes for this very workload and device, and these template revisions."""
-        outcomes = defaultdict(list)
-        for record in self.groups.get((workload, device), ()):
-            if revisions.get(record.template) == record.revision:
-                outcomes[schedule_key(record)].append(record.outcome)
-        return dict(outcomes)
+        return _by_schedule(r for r in self._matching(workload, device, revisions) if not r.is_hint)
+
+    def ranking(
+        self, workload: Workload, device: Device, revisions: Mapping[str, int]
+    ) -> list[Standing]:
+        """Rank those outcomes. Where they hold no usable time, rank the hints instead."""
+        return rank(self.outcomes(workload, device, revisions)) or rank(
+            _by_schedule(self._matching(workload, device, revisions))
+        )
+
+    def _matching(
+        self, workload: Workload, device: Device, revisions: Mapping[str, int]
+    ) -> Iterator[Record]:
+        records = self.groups.get((workload, device), ())
+        return (each for each in records if revisions.get(each.template) == each.revision)
+
+
+def _by_schedule(records: Iterable[Record]) -> dict[ScheduleKey, list[Timing | Failure]]:
+    outcomes = defaultdict(list)
+    for record in records:
+        outcomes[schedule_key(record)].append(record.outcome)
+    return dict(outcomes)
 
 
 def rank(outcomes: Mapping[ScheduleKey, list[Timing | Failure]]) -> list[Standing]:

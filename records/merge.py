@@ -11,7 +11,7 @@ import orjson
 
 from fusetune.core.errors import FusetuneError
 from fusetune.core.files import check_writable, replacing
-from fusetune.records.index import UNUSABLE, RecordIndex, rank, schedule_key
+from fusetune.records.index import UNUSABLE, RecordIndex, schedule_key
 from fusetune.records.log import Entry, check_is_log, locked, log_files, read_logs, usable_entries
 from fusetune.records.record import Record
 
@@ -31,7 +31,7 @@ def keep_best(paths: Sequence[Path], output: Path) -> int:
         index, winners = RecordIndex(read_logs(files)), set()
         for (workload, device), records in index.groups.items():
             for template, revision in {(each.template, each.revision) for each in records}:
-                ranking = rank(index.outcomes(workload, device, {template: revision}))
+                ranking = index.ranking(workload, device, {template: revision})
                 winners |= {(workload, device, revision, each.key) for each in ranking[:1]}
         return lambda r: (
             r.outcome in UNUSABLE or (r.workload, r.device, r.revision, schedule_key(r)) in winners

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from fusetune.core.workload import Workload
-from fusetune.records.index import RecordIndex, rank
+from fusetune.records.index import RecordIndex
 from fusetune.records.record import Failure, Record, Timing
 
 
@@ -49,7 +49,7 @@ def overviews(index: RecordIndex) -> list[Overview]:
     rows = []
     for (workload, device), records in index.groups.items():
         revisions = index.newest_revisions(workload, device)
-        best = next(iter(rank(index.outcomes(workload, device, revisions))), None)
+        best = next(iter(index.ranking(workload, device, revisions)), None)
         failures, curve = sum(isinstance(r.outcome, Failure) for r in records), _curve(records)
         rows.append(
             Overview(
@@ -67,5 +67,8 @@ def overviews(index: RecordIndex) -> list[Overview]:
 
 
 def _curve(records: Sequence[Record]) -> tuple[float, ...]:
-    outcomes = (each.outcome for each in sorted(records, key=lambda record: record.date))
+    """Hints are left out once there is a time of today's kind."""
+    timed = [each for each in records if isinstance(each.outcome, Timing)]
+    comparable = [each for each in timed if not each.is_hint] or timed
+    outcomes = (each.outcome for each in sorted(comparable, key=lambda record: record.date))
     return tuple(1e3 * e.seconds for e in outcomes if isinstance(e, Timing) and not e.confirmed)

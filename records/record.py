@@ -18,6 +18,9 @@ T = TypeVar("T")
 FORMAT = 1
 _MOST_KEPT = 1 << 14
 
+IN_GRAPH = "graph"
+"""The `method` of a GPU's time that is one launch's share of a graph of many."""
+
 
 class NewerRecordError(ValueError):
     """A later release wrote the record."""
@@ -38,6 +41,7 @@ class Timing:
     spread: float
     runs: int
     confirmed: bool = False
+    method: str = ""
 
 
 @dataclass(frozen=True)
@@ -58,13 +62,22 @@ class Record:
     versions: Mapping[str, str] = field(default_factory=versions)
     date: str = field(default_factory=lambda: datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"))
 
+    @property
+    def is_hint(self) -> bool:
+        """Whether it is a time that cannot be compared with today's, and so only guides.
+
+        Releases once put events around single launches on a GPU, which adds about 3 µs to each.
+        """
+        today = IN_GRAPH if self.device.kind == "cuda" else ""
+        return isinstance(self.outcome, Timing) and self.outcome.method != today
+
     def to_json(self) -> dict[str, Any]:
         return {
             "format": FORMAT,
             "template": self.template,
             "revision": self.revision,
             "knobs": dict(self.knobs),
-            "outcome": asdict(self.outcome),
+            "outcome": {name: value for name, value in asdict(self.outcome).items() if value != ""},
             "date": self.date,
             "workload": self.workload.to_json(),
             "device": asdict(self.device),
@@ -145,4 +158,5 @@ def _outcome(data: Mapping[str, Any]) -> Timing | Failure:
     seconds = float(data["seconds"])
     if not 0 < seconds < math.inf:
         raise ValueError(f"its time is {seconds}")
-    return Timing(seconds, float(data["spread"]), int(data["runs"]), bool(data["confirmed"]))
+    spread, runs, method = float(data["spread"]), int(data["runs"]), str(data.get("method", ""))
+    return Timing(seconds, spread, runs, bool(data["confirmed"]), sys.intern(method))

@@ -6,9 +6,10 @@
     python scripts/bench.py scripts/architectures.py:wide_mlp --quantize int8
 
 On the CPU, the peers are ONNX Runtime and OpenVINO, with torch.compile beside them, and a call goes
-from NumPy to NumPy. On a GPU they are eager torch and torch.compile in max-autotune mode, and a
-call finds its inputs there and waits for its outputs. With --unfused or --families, the peer is
-fusetune with --no-fuse all, and with --quantize it is fusetune in fp32.
+from NumPy to NumPy. On a GPU they are eager torch and torch.compile, each at the fastest of its
+settings: CUDA graphs, frozen weights, max-autotune and channels last. There a call finds its inputs
+on the GPU, and waits for its outputs. With --unfused or --families, the peer is fusetune with
+--no-fuse all, and with --quantize it is fusetune in fp32.
 
 Each engine has a process of its own on the same CPUs. They take turns in short rounds, and the
 idle ones are suspended, since their thread pools would spin.
@@ -69,7 +70,11 @@ def time_round(call: Call) -> float:
 def serve(engine: str, subject: Subject, inputs: Inputs, connection: Connection) -> None:
     if subject.target == "cpu":
         os.sched_setaffinity(0, one_cpu_per_core()[: subject.threads])
-    call = min(ENGINES[engine](subject, inputs), key=time_round)
+    calls = ENGINES[engine](subject, inputs)
+    # A peer may compile, and then capture its graph, in its first few calls.
+    for each in calls * 3 if subject.target == "cuda" else ():
+        each()
+    call = min(calls, key=time_round)
     connection.send([on_host(output) for output in call()])
     while connection.recv():
         connection.send(time_round(call))

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import importlib.util
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from fusetune.core.arrays import Array
+from fusetune.core.errors import summarize
 
 Inputs = Mapping[str, Array]
 Call = Callable[[], Sequence[Any]]
@@ -35,6 +36,8 @@ class Subject:
 
 
 def open_fusetune(subject: Subject, inputs: Inputs) -> list[Call]:
+    """On a GPU it gets torch's tensors, as the peers do, if torch can use that GPU."""
+    import torch
     import tvm
 
     import fusetune
@@ -42,13 +45,17 @@ def open_fusetune(subject: Subject, inputs: Inputs) -> list[Call]:
     module = fusetune.load(subject.module, threads=subject.threads)
     if subject.target == "cpu":
         return [lambda: list(module.run(inputs).values())]
-    gpu = tvm.cuda(0)
-    resident = {name: tvm.runtime.tensor(array, gpu) for name, array in inputs.items()}
+    if torch.cuda.is_available():
+        tensors = [torch.from_numpy(array).cuda() for array in inputs.values()]
+        wait: Callable[[], None] = torch.cuda.synchronize
+    else:
+        tensors = [tvm.runtime.tensor(array, tvm.cuda(0)) for array in inputs.values()]
+        wait = module.synchronize
 
-    def call() -> list[Any]:
-        outputs = module.run(resident)
-        gpu.sync()
-        return list(outputs.values())
+    def call() -> Sequence[Any]:
+        outputs = module(*tensors)
+        wait()
+        return outputs if isinstance(outputs, tuple) else [outputs]
 
     return [call]
 
@@ -84,12 +91,15 @@ def open_openvino(subject: Subject, inputs: Inputs) -> list[Call]:
 
 
 def open_torch(subject: Subject, inputs: Inputs, *, compiled: bool = False) -> list[Call]:
-    """In fp16, the weights and inputs are float16."""
+    """In fp16, the weights, inputs and outputs are all float16."""
     import torch
+    import torch._dynamo
     from torch_models import torch_network
 
     torch.set_num_threads(subject.threads)
     torch.backends.cudnn.benchmark = True
+    # Each setting compiles the same `forward` again, and past its limit torch would run it eagerly.
+    torch._dynamo.config.recompile_limit = 64
     # By default, its fp32 convolutions on a GPU keep only 10 bits of each operand.
     torch.backends.cudnn.allow_tf32 = False
     dtype = torch.float16 if subject.precision == "fp16" else torch.float32
@@ -104,17 +114,57 @@ def open_torch(subject: Subject, inputs: Inputs, *, compiled: bool = False) -> l
         return list(outputs)
 
     # With its weights frozen, it folds and packs them, and chooses the layout of images itself.
-    on_cpu = compiled and subject.target == "cpu"
-    settings: dict[str, Any] = (
-        {"options": {"freezing": True}} if on_cpu else {"mode": "max-autotune"}
-    )
+    if compiled and subject.target == "cpu":
+        network = torch_network(subject.model, list(inputs))
+        return [partial(call, torch.compile(network, options={"freezing": True}))]
     calls: list[Call] = []
-    has_layouts = not on_cpu and any(each.ndim == 4 for each in tensors)
+    has_layouts = any(each.ndim == 4 for each in tensors)
     for layout in [torch.contiguous_format, torch.channels_last][: 1 + has_layouts]:
-        network: Any = torch_network(subject.model, list(inputs))
-        network = network.to(subject.target, dtype, memory_format=layout)
-        calls.append(partial(call, torch.compile(network, **settings) if compiled else network))
+        eager: Any = torch_network(subject.model, list(inputs))
+        eager = eager.to(subject.target, dtype, memory_format=layout)
+        if subject.target == "cpu":
+            networks = [eager]
+        elif compiled:
+            networks = list(_compiled_for_gpu(eager, tensors))
+        else:
+            networks = [eager, *_captured(eager, tensors)]
+        calls += [partial(call, each) for each in networks]
     return calls
+
+
+def _compiled_for_gpu(network: Any, tensors: Sequence[Any]) -> Iterator[Any]:
+    """Give it frozen, with and without max-autotune: in Inductor's own CUDA graph, and in ours."""
+    import torch
+
+    for autotunes in (False, True):
+        options = dict.fromkeys(["max_autotune", "coordinate_descent_tuning"], autotunes)
+        options["freezing"] = True
+        yield torch.compile(network, options={**options, "triton.cudagraphs": True})
+        yield from _captured(torch.compile(network, options={**options}), tensors)
+
+
+def _captured(network: Any, tensors: Sequence[Any]) -> Iterator[Any]:
+    """Give the network as one graph, whose call copies the inputs in, unless it cannot be one."""
+    import torch
+
+    graph, own = torch.cuda.CUDAGraph(), [each.clone() for each in tensors]
+    with torch.inference_mode():
+        for _ in range(3):
+            network(*own)
+        try:
+            with torch.cuda.graph(graph):
+                outputs = network(*own)
+        except RuntimeError as error:
+            print(f"torch cannot capture this model: {summarize(error)}", file=sys.stderr)
+            return
+
+    def replay(*given: Any) -> Any:
+        for target, source in zip(own, given, strict=True):
+            target.copy_(source)
+        graph.replay()
+        return outputs
+
+    yield replay
 
 
 # An engine gives one call for each of its settings that is worth trying, and the fastest is timed.

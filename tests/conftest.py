@@ -4,7 +4,7 @@ import torch
 from fusetune.core import driver
 
 
-def no_gpu():
+def no_gpu(index=0):
     raise driver.NoGpuError("the tests hide it")
 
 
@@ -26,14 +26,12 @@ def isolated(request, tmp_path, monkeypatch):
 
 def pytest_collection_modifyitems(config, items):
     # By far the longest test goes first, so that the other workers do not end up waiting for it.
-    items.sort(key=lambda item: item.name != "test_the_gpu_tests_pass_on_the_emulator")
-    if config.getoption("sample"):
-        fusions = [
-            item
-            for item in items
-            if item.path.parent.name == "fusion" and item.get_closest_marker("gpu")
-        ]
-        items[:] = [item for item in items if item not in fusions[1::2]]
+    items.sort(key=lambda item: not item.name.startswith("test_the_gpu_tests_pass_on_the_emulator"))
+    if part := config.getoption("part"):
+        on_gpu = [item for item in items if item.get_closest_marker("gpu")]
+        fusions = [item for item in on_gpu if item.path.parent.name == "fusion"]
+        rest = {*fusions[1::2], *(item for item in on_gpu if item.get_closest_marker("slow"))}
+        items[:] = [item for item in on_gpu if (item in rest) == (part == "rest")]
 
 
 def pytest_addoption(parser):
@@ -41,5 +39,9 @@ def pytest_addoption(parser):
     add("--schedules", type=int, default=2, help="random schedules for each template and shape")
     add("--shapes", type=int, default=2, help="random workloads for each CUDA template")
     add("--graphs", type=int, default=24, help="random graphs to fuse; an eighth on a GPU")
-    add("--sample", action="store_true", help="run only every second fusion test on the GPU")
+    add(
+        "--part",
+        choices=["quick", "rest"],
+        help="of the GPU's tests: `rest` is the slow ones and every second fusion test",
+    )
     add("--seed", type=int, default=0, help="of those graphs")

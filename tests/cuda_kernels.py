@@ -9,7 +9,7 @@ import tvm_ffi
 
 from fusetune.codegen.link import link
 from fusetune.codegen.lower import compile_function, signature
-from fusetune.runtime.cuda import start_cuda
+from fusetune.runtime.cuda_context import start_cuda
 
 
 def run_on_gpu(template, knobs, inputs):

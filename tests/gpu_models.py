@@ -19,3 +19,19 @@ def transformer():
     torch.manual_seed(0)
     layer = nn.TransformerEncoderLayer(64, 4, 96, activation="gelu", batch_first=True)
     return layer.eval(), (torch.randn(1, 19, 64),)
+
+
+def layer():
+    torch.manual_seed(0)
+    return nn.Linear(24, 16).eval(), (torch.randn(8, 24),)
+
+
+class _Scan(nn.Module):
+    def forward(self, x):
+        return x.cumsum(1)
+
+
+def scanning():
+    """Kernels of ours around one that TVM defines."""
+    network, example = layer()
+    return nn.Sequential(network, _Scan(), nn.Softmax(-1)).eval(), example

@@ -6,8 +6,9 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from fusetune.codegen.assemble import ScheduledFunction
 from fusetune.codegen.library import write_library
+from fusetune.codegen.nvrtc import nvrtc_release
+from fusetune.codegen.plan import ScheduledFunction
 from fusetune.core.device import Device, Gpu
 from fusetune.core.manifest import Kernel, Manifest, TensorSpec, Variant
 from fusetune.core.versions import versions
@@ -21,9 +22,20 @@ def function_name(variant: int) -> str:
     return f"main_{variant}" if variant else "main"
 
 
+def ptx_release(device: Device) -> int:
+    return nvrtc_release() if isinstance(device, Gpu) else 0
+
+
 def make_module(
-    models: Sequence[Model], graphs: Sequence[FusedGraph], choices: Sequence[Choice], device: Device
+    models: Sequence[Model],
+    graphs: Sequence[FusedGraph],
+    choices: Sequence[Choice],
+    device: Device,
+    gpu: int,
+    *,
+    dependent_launch: bool = False,
 ) -> Module:
+    """`gpu` is the number of the one that a GPU's module is opened on."""
     chosen = {choice.task.workload: choice for choice in choices}
     functions = {
         workload: ScheduledFunction(
@@ -58,8 +70,10 @@ def make_module(
         )
 
     variants = tuple(map(variant, range(len(models)), models, graphs))
+    manifest = Manifest(variants, device, versions(), ptx_release(device), dependent_launch)
     with tempfile.TemporaryDirectory(prefix="fusetune-") as folder:
         path = Path(folder, "module.so")
-        write_library(Manifest(variants, device, versions()), graphs, functions, path)
-        threads = None if isinstance(device, Gpu) else device.threads
-        return open_module(path, threads, must_run=False)
+        write_library(manifest, graphs, functions, path)
+        if isinstance(device, Gpu):
+            return open_module(path, None, f"cuda:{gpu}", must_run=False)
+        return open_module(path, device.threads, None, must_run=False)

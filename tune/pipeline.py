@@ -6,8 +6,10 @@ import time
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
+from fusetune.codegen import dependent_launch
 from fusetune.codegen.spills import spills
 from fusetune.codegen.target import check_sizes
 from fusetune.core.device import Device, Gpu
@@ -20,9 +22,10 @@ from fusetune.frontends.rounding import round_models
 from fusetune.fusion.fused import FusedGraph
 from fusetune.fusion.options import FusionOptions
 from fusetune.fusion.passes import fuse
-from fusetune.make_module import function_name, make_module
+from fusetune.make_module import function_name, make_module, ptx_release
 from fusetune.measure.compare import MODEL_TOLERANCES
 from fusetune.measure.measurer import Measurer
+from fusetune.measure.race import Race, race_modules
 from fusetune.measure.verify_module import draw_samples, largest_error, verify_module
 from fusetune.progress import Reporter
 from fusetune.records.log import append_records, check_appendable
@@ -59,6 +62,8 @@ class Outcome:
     log: Path
     search: SearchResult
     latencies_ms: tuple[float | None, ...]
+    dependent_launch: Race | None
+    """How the module with it did against the one without, where they were raced."""
     reference: str
     error: float | None
     quantization_error: float | None
@@ -93,9 +98,10 @@ def compile_model(request: Request, reporter: Reporter) -> Outcome:
     """Search if the request has a budget, then build."""
     setting = prepare(request)
     device, log, index = setting.device, setting.log, setting.index
-    cannot_run = obstacle(device)
+    cannot_run = obstacle(device, request.gpu, ptx_release(device))
     # The workers start while the model is imported.
-    with nullcontext() if request.budget is None else Measurer(setting.remote) as measurer:
+    measuring = nullcontext() if request.budget is None else Measurer(setting.remote, request.gpu)
+    with measuring as measurer:
         models, graphs, original = import_and_fuse(request, device, reporter)
         samples = [] if cannot_run else [draw_samples(each, request.seed) for each in models]
         tasks = make_tasks(graphs, device)
@@ -109,9 +115,9 @@ def compile_model(request: Request, reporter: Reporter) -> Outcome:
         notes.append(f"{len(left)} layer(s) keep float32 weights; `fusetune explain` says why")
 
     reporter.stage("building the module")
-    module = make_module(
-        models, graphs, choose(tasks, index, spills, shipped=request.shipped), device
-    )
+    choices = choose(tasks, index, spills, shipped=request.shipped)
+    make = partial(make_module, models, graphs, choices, device, request.gpu)
+    module, race = make(), None
     error: float | None = None
     quantization_error: float | None = None
     latencies: tuple[float | None, ...] = (None,) * len(models)
@@ -120,9 +126,18 @@ def compile_model(request: Request, reporter: Reporter) -> Outcome:
             f"nothing was run, so the module is neither verified nor timed: it {cannot_run}",
         )
     else:
-        here = local_gpu() if isinstance(device, Gpu) else host_device(device.isa, device.threads)
+        here = (
+            local_gpu(request.gpu)
+            if isinstance(device, Gpu)
+            else host_device(device.isa, device.threads)
+        )
         if device != here:
             notes.append(f"the module was verified and timed on this machine's {here}")
+        elif _races_dependent_launch(module, device) and not search.was_interrupted:
+            reporter.stage("timing the module with and without dependent launch")
+            rival = make(dependent_launch=True)
+            race = race_modules(module, rival, [own[0].inputs for own in samples], request.gpu)
+            module = rival if race.is_won else module
         reporter.stage(f"verifying against {models[0].reference.name}")
         verdicts = [
             verify_module(module, model, own, _tolerance(request, model))
@@ -141,11 +156,23 @@ def compile_model(request: Request, reporter: Reporter) -> Outcome:
         log=log,
         search=search,
         latencies_ms=latencies,
+        dependent_launch=race,
         reference=models[0].reference.name,
         error=error,
         quantization_error=quantization_error,
         notes=tuple(notes),
         cautions=cautions,
+    )
+
+
+def _races_dependent_launch(module: Module, device: Device) -> bool:
+    """The second build is worth its time only to a user who has tuned."""
+    kernels = [kernel for variant in module.variants for kernel in variant.kernels]
+    return (
+        isinstance(device, Gpu)
+        and device.capability >= dependent_launch.OLDEST_CAPABILITY
+        and any(sum(each.launches for each in variant.kernels) > 1 for variant in module.variants)
+        and any(kernel.origin == "measured" for kernel in kernels)
     )
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from fusetune.core.address import Address
 from fusetune.core.arrays import read_npz
+from fusetune.core.driver import gpu_index
 from fusetune.core.errors import UsageError
 from fusetune.core.host import check_threads
 from fusetune.core.quantization import SCHEMES, Quantization
@@ -42,6 +43,11 @@ class Request:
     tolerance: float | None
     shipped: bool
     rpc: Address | None
+
+    @property
+    def gpu(self) -> int:
+        """Which of this machine's GPUs runs what is built. With `rpc`, the target is another's."""
+        return 0 if self.rpc else gpu_index(self.target) or 0
 
 
 def make_request(

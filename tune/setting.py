@@ -51,6 +51,6 @@ def _device(request: Request, index: RecordIndex) -> tuple[Device, Runners | Non
             "leave it out, or name a GPU, as in --target cuda:sm_90"
         )
     if request.budget is not None and remote is None:
-        check_measurable(device)
+        check_measurable(device, request.gpu)
     check_tools(device)
     return device, remote

@@ -8,6 +8,7 @@ from __future__ import annotations
 import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -38,7 +39,11 @@ def compile_graph(
     def run(*args: Any) -> list[Any]:
         key = tuple(map(_signature, args, is_weight))
         if key not in modules:
-            modules[key] = _Compiled(graph, args, is_weight, lambda *a: make(*a, **options))
+            gpus = [each.device for each in args if getattr(each, "is_cuda", False)]
+            chosen: dict[str, Any] = (
+                {"target": str(gpus[0])} if gpus and "rpc" not in options else {}
+            )
+            modules[key] = _Compiled(graph, args, is_weight, partial(make, **chosen | options))
             if len(modules) > _MOST_MODULES:
                 modules.popitem(last=False)
         return modules[key](args)

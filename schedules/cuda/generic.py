@@ -12,6 +12,7 @@ from fusetune.core.device import Gpu
 from fusetune.core.workload import Workload
 from fusetune.schedules.cuda.launches import Launches
 from fusetune.schedules.cuda.occupancy import MEMORY_CYCLES, Launch
+from fusetune.schedules.cuda.scratch import with_scratch_arguments
 from fusetune.schedules.generic_blocks import Block, final_reduction, inlined, loops_by_kind
 from fusetune.schedules.generic_body import with_maps
 from fusetune.schedules.statements import ceil_div
@@ -69,7 +70,8 @@ class Generic(Template[Gpu]):
                 _bind_spatial_axes(schedule, block, knobs["threads"])
         function = schedule.mod["main"]
         launches = Launches(knobs["threads"])
-        return Program(function.with_body(launches.bind(function.body)), launches.count)
+        bound = function.with_body(launches.bind(function.body))
+        return Program(with_scratch_arguments(bound), launches.count)
 
 
 def _sorting(workload: Workload) -> tirx.PrimFunc | None:

@@ -19,7 +19,7 @@ def _holds(statement: Statement, kind: type, test: Callable[[Statement], bool]) 
     return any(found)
 
 
-def _is_launch(statement: Statement) -> bool:
+def is_launch(statement: Statement) -> bool:
     if isinstance(statement, tirx.AttrStmt):
         return bool(statement.attr_key == "thread_extent")
     return isinstance(statement, tirx.For) and statement.kind == tirx.ForKind.THREAD_BINDING
@@ -40,7 +40,7 @@ class Launches:
             return tirx.SeqStmt([self.bind(each) for each in statement.seq])
         if isinstance(statement, s_tir.SBlockRealize) and not statement.block.iter_vars:
             return self._inside_block(statement)
-        if _holds(statement, tirx.Stmt, _is_launch):
+        if _holds(statement, tirx.Stmt, is_launch):
             self.count += 1
             return statement
         if not _holds(statement, tirx.BufferStore, lambda _: True):

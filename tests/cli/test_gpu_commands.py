@@ -5,11 +5,15 @@ import gpu_models
 import numpy as np
 import pytest
 import torch
-from networks import in_float64
+from cuda_streams import needs_emulator, traced, upload
+from networks import assert_close, in_float64
 
 import fusetune
+from fusetune import pipeline
 from fusetune.cli.main import main
 from fusetune.core import driver
+from fusetune.core.arrays import random_array
+from fusetune.measure.race import Race
 from fusetune.records.log import read_logs
 
 pytestmark = pytest.mark.gpu
@@ -39,3 +43,49 @@ def test_a_tuned_module_matches_float64(capsys, name, precision, tolerance):
     (expected,), actual = in_float64(network, [x]), fusetune.load("net.so")(x)
     assert actual.dtype == torch.float32
     assert np.linalg.norm(actual.numpy() - expected) < tolerance * np.linalg.norm(expected)
+
+
+@needs_emulator
+@pytest.mark.parametrize("ratios", [[0.9] * 9, [1.1] * 9])
+def test_dependent_launch_is_kept_only_if_it_wins(monkeypatch, capsys, ratios):
+    if driver.local_gpu().capability < 90:
+        pytest.xfail("it needs sm_90")
+    monkeypatch.setattr(pipeline, "race_modules", lambda *_: Race.judge(ratios))
+    options = ["--trials", "1", "-o", "net.so", "--json"]
+    assert main(["tune", "gpu_models:scanning", "--target", "cuda", *options]) == 0
+    is_on = json.loads(capsys.readouterr().out)["dependent_launch"]
+    assert is_on == (ratios[0] < 1)
+    with traced() as counts:
+        module = fusetune.load("net.so")
+    launches = sum(kernel.launches for kernel in module.kernels)
+    assert (counts["dependent node"], counts["node"]) == ((launches, 0) if is_on else (0, launches))
+    network, (x,) = gpu_models.scanning()
+    assert_close(module(x).numpy(), in_float64(network, [x])[0])
+
+
+@needs_emulator
+def test_a_second_gpu_is_tuned_for_by_its_number(capsys):
+    with traced() as counts:
+        options = ["--trials", "1", "--log", "gpu.jsonl", "--json"]
+        assert main(["tune", "gpu_models:layer", "--target", "cuda:1", *options]) == 0
+    assert json.loads(capsys.readouterr().out)["notes"] == []
+    (record,) = read_logs([Path("gpu.jsonl")])
+    assert record.device == driver.local_gpu(1) != driver.local_gpu(0)
+    assert record.outcome.method == "graph" and counts["graph"] > record.outcome.runs
+    assert counts["code on GPU 0"] == 0 < counts["code on GPU 1"]
+    assert main(["tune", "gpu_models:layer", "--target", "cuda:2"]) == 1
+    assert "there is no GPU 2: this process sees 2" in capsys.readouterr().err
+
+
+@needs_emulator
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["resnet18 --input x=1,3,32,32", "bert_mini"])
+def test_a_call_of_a_whole_model_is_one_graph_launch(capsys, model):
+    options = ["--target", "cuda", "--precision", "fp16", "--trials", "2", "-o", "net.so", "--json"]
+    assert main(["tune", *model.split(), *options]) == 0
+    assert json.loads(capsys.readouterr().out)["verified"]
+    module, rng = fusetune.load("net.so"), np.random.default_rng(0)
+    inputs = [upload(random_array(spec, rng)) for spec in module.inputs]
+    with traced() as counts:
+        module(*inputs)
+    assert (counts["graph"], counts["launch"]) == (1, 2) and len(module.kernels) > 15

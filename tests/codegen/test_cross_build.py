@@ -8,23 +8,26 @@ from dataclasses import replace
 
 import pytest
 import torch
+import tvm
 from networks import Function, channels_last, fused, randn
+from released.test_gpu_formats import FORMAT_1
 from torch import nn
 
 import fusetune
 from fusetune.cli.main import main
 from fusetune.codegen import nvrtc
 from fusetune.codegen.cuda_imports import cuda_sources
-from fusetune.codegen.lower import compile_function
+from fusetune.codegen.lower import compile_function, lowering, tvm_target
 from fusetune.codegen.spills import spills
 from fusetune.codegen.target import check_sizes, resolve_device
 from fusetune.core import driver
 from fusetune.core.device import GPU_ARCHITECTURES
+from fusetune.core.manifest import open_checked
 from fusetune.core.view import View
 from fusetune.core.workload import Operand, Workload
 from fusetune.measure.measurer import Candidate, Measurer
 from fusetune.records.index import RecordIndex
-from fusetune.records.log import append_records
+from fusetune.records.log import append_records, read_logs
 from fusetune.records.record import Failure, Record, Timing
 from fusetune.schedules.template import Schedule
 from fusetune.search.choose import choose
@@ -53,8 +56,9 @@ def test_a_cross_build_says_that_nothing_was_run(tmp_path, capsys):
     }
     assert any("nothing was run" in note for note in summary["notes"])
     contents = (tmp_path / "mlp.so").read_bytes()
-    assert contents.count(b"\x50\xed\x55\xba") == contents.count(b".target sm_90") == 3
-    assert contents.count(b"\x7fELF") == 1 + 3
+    # Three layers, and the kernel that copies inputs and outputs.
+    assert contents.count(b"\x50\xed\x55\xba") == contents.count(b".target sm_90") == 4
+    assert contents.count(b"\x7fELF") == 1 + 4
 
     assert main(["run", "mlp.so"]) == 1
     assert "mlp.so needs an NVIDIA GPU of sm_90 or newer" in capsys.readouterr().err
@@ -112,7 +116,9 @@ def test_records_count_as_measured_only_for_their_own_gpu(tmp_path):
     recorded = replace(HOPPER, model="Some GPU: PCIe", multiprocessors=114)
     task = linear_task(recorded)
     knobs = random.Random(0).choice(task.schedules).knobs
-    record = Record(task.workload, recorded, "cuda.gemm", 1, knobs, Timing(7.0, 0, 1))
+    record = Record(
+        task.workload, recorded, "cuda.gemm", 1, knobs, Timing(7.0, 0, 1, method="graph")
+    )
     append_records(tmp_path / "team.jsonl", [record])
 
     def kernel(target):
@@ -171,3 +177,41 @@ def test_no_approximate_arithmetic_replaces_what_the_model_asks_for():
 def test_the_target_defaults_to_the_cpu_without_a_gpu():
     assert resolve_device(None, None).kind == "cpu"
     assert resolve_device('{"kind": "cuda", "arch": "sm_90a"}', None) == HOPPER
+
+
+def test_times_of_single_launches_guide_and_never_compete(tmp_path):
+    task = linear_task(recorded := replace(HOPPER, model="Some GPU"))
+    old, new, wrong = random.Random(0).sample(task.schedules, 3)
+
+    def record(schedule, outcome):
+        return Record(task.workload, recorded, schedule.template.name, 1, schedule.knobs, outcome)
+
+    hints = [record(old, Timing(1e-6, 0, 1, True)), record(wrong, Timing(1e-7, 0, 1))]
+    index = RecordIndex([*hints, record(wrong, Failure("wrong"))])
+    (choice,) = choose([task], index)
+    assert (choice.origin, choice.schedule.key) == ("transferred", old.key)
+    assert old.key not in task.outcomes(index), "a search would never time it again"
+
+    index.add(record(new, Timing(1e-3, 0, 1, method="graph")))
+    (choice,) = choose([task], index)
+    assert (choice.origin, choice.schedule.key, choice.seconds) == ("measured", new.key, 1e-3)
+    append_records(tmp_path / "all.jsonl", index.groups[task.workload, recorded])
+    assert main(["records", "best", "all.jsonl", "-o", "best.jsonl"]) == 0
+    assert choose([task], RecordIndex(read_logs([tmp_path / "best.jsonl"])))[0] == choice
+
+
+def test_a_dependent_kernel_waits_before_any_load_can_happen():
+    schedule = choose([linear_task(HOPPER)], RecordIndex())[0].schedule
+    function = schedule.template.emit(schedule.knobs).function.with_attr("global_symbol", "kernel")
+    with lowering(HOPPER, dependent_launch=True) as pipeline:
+        (source,) = cuda_sources(tvm.tirx.build(function, tvm_target(HOPPER), pipeline))
+    kernels = nvrtc.compile_cuda(source, "sm_90").ptx.split(".entry")[1:]
+    assert kernels and "ld.global.nc" in compiled(schedule).ptx
+    for ptx in kernels:
+        assert ptx.index("griddepcontrol.wait") < ptx.index(".global") and ".global.nc" not in ptx
+
+
+def test_format_1_says_which_cuda_wrote_its_ptx():
+    file, manifest = open_checked(FORMAT_1)
+    file.close()
+    assert (manifest.ptx_release, manifest.has_launcher) == (13050, False)

@@ -10,14 +10,16 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from cuda_streams import needs_emulator, traced
 from networks import Function, assert_close, in_float64, onnx_model, randn
 from onnx.helper import make_node
+from released.test_gpu_formats import FORMAT_1, stored_network
 from torch import nn
 from torch.nn import functional as f
 
 import fusetune
 from fusetune.cli.main import main
-from fusetune.core import host
+from fusetune.core import driver, host
 from fusetune.core.installation import pinned_tvm
 
 FOLDER = Path("à livrer")
@@ -67,11 +69,31 @@ def test_the_example_runs_the_model_with_no_python(capsys, target):
     assert "python" not in subprocess.check_output(["ldd", FOLDER / "example"], text=True)
     for wrong, message in (
         ([ids + 1, shifted], f"{name} has an index out of range"),
-        ([ids, shifted + 2], "are out of range on these inputs"),
+        ([ids, shifted + 2], "out of range on these" if target == "cpu" else "include 10, but"),
         ([ids[1:], shifted], "in0 has the wrong size"),
     ):
         result = run_example(wrong, 2)
         assert result.returncode == 1 and message in result.stderr
+
+
+@pytest.mark.gpu
+@needs_emulator
+@pytest.mark.parametrize("is_released", [False, True])
+def test_from_c_a_run_is_one_graph_launch_and_format_1_still_runs(capsys, is_released):
+    if driver.local_gpu().isa != "sm_90":
+        pytest.xfail("the stored modules are for sm_90")
+    network, inputs = stored_network()
+    if is_released:
+        shutil.copy(FORMAT_1, "model.so")
+    else:
+        fusetune.build(network, inputs, output="model.so")
+    build_example(capsys)
+    with traced() as counts:
+        result = run_example([each.numpy() for each in inputs], 2)
+    assert result.returncode == 0, result.stderr
+    assert (counts["graph"], counts["launch"]) == ((0, 5) if is_released else (1, 2))
+    for number, expected in enumerate(in_float64(network, inputs)):
+        assert_close(np.fromfile(f"out{number}", np.float32), expected.ravel())
 
 
 def test_a_bundle_replaces_only_a_bundle(capsys):

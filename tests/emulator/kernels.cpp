@@ -80,6 +80,7 @@ CUresult cuModuleLoadData(CUmodule* module, const void* data) {
   void* library = status ? nullptr : dlopen((path + ".so").c_str(), RTLD_NOW);
   unlink(path.c_str());
   unlink((path + ".so").c_str());
+  trace(current->hardware ? "code on GPU 1" : "code on GPU 0");
   if (library) return *module = new CUmod_st{library, current}, CUDA_SUCCESS;
   return status == 2   ? CUDA_ERROR_NO_BINARY_FOR_GPU
          : status == 3 ? CUDA_ERROR_UNSUPPORTED_PTX_VERSION

@@ -6,7 +6,7 @@ The generated CUDA C is compiled by g++, and launched by TVM's own CUDA runtime 
 driver. This proves results, and says nothing about speed: keep its records out of real logs.
 
 The driver reads three variables at any time. EMULATOR_TRACE names a file that gets a line for each
-launch, graph, copy, allocation and wait. EMULATOR_REFUSES_CAPTURE=1 refuses every stream capture.
+launch, graph, copy, allocation, load and wait. EMULATOR_REFUSES_CAPTURE=1 refuses every capture.
 EMULATOR_DRIVER is the driver's version, as in 13000 for CUDA 13.0.
 """
 

@@ -32,8 +32,9 @@ def test_a_fault_in_a_template_is_caught(fault, options, complaints):
     assert all(each in finished.stderr for each in complaints), finished.stderr
 
 
-def test_the_gpu_tests_pass_on_the_emulator(tmp_path):
-    tests = [sys.executable, "-m", "pytest", HERE.parent, "-m", "gpu and not slow", "--sample"]
+@pytest.mark.parametrize("part", ["quick", pytest.param("rest", marks=pytest.mark.slow)])
+def test_the_gpu_tests_pass_on_the_emulator(tmp_path, part):
+    tests = [sys.executable, "-m", "pytest", HERE.parent, "-m", "gpu", "--part", part]
     options = ["-q", "--tb=short", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 'runs'}"]
     finished = emulate("--arch", "sm_90", *tests, *options)
     assert finished.returncode == 0, finished.stdout + finished.stderr

@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import gpu_models
 import numpy as np
@@ -9,11 +10,14 @@ import pytest
 import torch
 import tvm
 import tvm_ffi
+from cuda_streams import is_emulated
 from networks import Function, assert_close, build_and_check, in_float64, randn
 from torch import nn
 
 import fusetune
-from fusetune.runtime.cuda import start_cuda
+from fusetune.codegen.nvrtc import nvrtc_release
+from fusetune.core import driver
+from fusetune.runtime.cuda_context import start_cuda
 
 pytestmark = pytest.mark.gpu
 
@@ -63,6 +67,22 @@ def test_torch_tensors_are_read_in_stream_order():
     assert_close(doubled.cpu().numpy(), 2 * expected(network, x.T, y[1:]))
 
 
+def test_torch_captures_a_call_and_owns_its_outputs():
+    if not torch.cuda.is_available():
+        pytest.xfail("torch cannot use this GPU")
+    (network, module), graph = two_layers(), torch.cuda.CUDAGraph()
+    x, y = torch.randn(16, 24, device="cuda"), torch.randn(8, device="cuda")
+    before = torch.cuda.memory_allocated()
+    first = module(x, y)
+    assert torch.cuda.memory_allocated() > before
+    assert_close(first.cpu().numpy(), expected(network, x, y))
+    with torch.cuda.graph(graph):
+        doubled = 2 * module(x + 1, y)
+    x.normal_()
+    graph.replay()
+    assert_close(doubled.cpu().numpy(), 2 * expected(network, x + 1, y))
+
+
 def test_a_forked_child_is_told_that_it_has_no_gpu():
     (_, module), inputs = two_layers(), (randn(16, 24), randn(8))
     module(*inputs)
@@ -87,7 +107,9 @@ def test_operators_with_no_template_are_bound_to_threads():
         chosen = torch.where(x > 0, x.cumsum(0), y.gather(1, indices).sum())
         return scattered, chosen, x.sort(0).values, x.argmax(1).float(), (x > y).float()
 
-    module = build_and_check(Function(function), (5, 300), (5, 300))
+    module = build_and_check(Function(function), (5, 300), (5, 300), output="net.so")
+    # A graph could not keep memory that a kernel takes from TVM's pool.
+    assert b"TVMBackendAllocWorkspace" not in Path("net.so").read_bytes()
     assert "cuda.generic" in {kernel.template for kernel in module.kernels}
 
 
@@ -98,11 +120,18 @@ def test_fp16_keeps_what_would_overflow_in_float32():
     assert_close(module(*inputs).numpy(), expected(network, *inputs), 2e-2)
 
 
-def test_a_module_built_with_no_driver_runs_on_a_newer_gpu():
+def test_a_module_built_with_no_driver_runs_on_a_newer_gpu(monkeypatch):
     command = [sys.executable, "-m", "fusetune", "build", "gpu_models:transformer", "-o", "old.so"]
     environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
     environment |= {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": os.pathsep.join(sys.path)}
     options = ["--target", "cuda:sm_75", "--precision", "fp16", "--json"]
     assert not json.loads(subprocess.check_output(command + options, env=environment))["verified"]
+    if is_emulated:
+        with monkeypatch.context() as older:
+            older.setenv("EMULATOR_DRIVER", str(nvrtc_release() - 10))
+            with pytest.raises(fusetune.FusetuneError, match=r"PTX of CUDA 13\.\d+ .* too new for"):
+                fusetune.load("old.so")
+    if driver.release() < nvrtc_release():
+        pytest.xfail("the driver is older than NVRTC")
     network, (x,) = gpu_models.transformer()
     assert_close(fusetune.load("old.so")(x).numpy(), expected(network, x), 3e-3)

@@ -39,8 +39,8 @@ def configure(parser: ArgumentParser) -> None:
     add("--random-weights", action="store_true", help="for Relay text: draw the missing weights")
     add(
         "--target",
-        help="cpu, cpu:ISA, cuda, cuda:sm_90, a recorded GPU's name, or a TVM tag or target JSON "
-        "(default: the GPU, if there is one and --threads is not given)",
+        help="cpu, cpu:ISA, cuda, cuda:1, cuda:sm_90, a recorded GPU's name, or a TVM tag or "
+        "target JSON (default: the GPU, if there is one and --threads is not given)",
     )
     add("--threads", metavar="N", type=int, help="CPU threads (default: every physical core)")
     add(

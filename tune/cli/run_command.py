@@ -20,6 +20,7 @@ def configure(parser: ArgumentParser) -> None:
     add("module", metavar="MODULE", help="a file that tune or build wrote")
     add("--inputs", metavar="IN.npz", help="the inputs by name (default: random ones)")
     add("--threads", metavar="N", type=int, help="CPU threads (default: as it was built)")
+    add("--device", metavar="cuda:N", help="the GPU to run on (default: cuda:0)")
     add("-o", "--output", metavar="OUT.npz", type=Path, help="where to save the outputs")
     add("--profile", action="store_true", help="time each kernel inside the model too")
     parser.set_defaults(execute=_execute)
@@ -35,7 +36,7 @@ def _execute(options: Namespace) -> str:
         raise UsageError(
             f"writing the outputs to {options.output} would replace a file that is read"
         )
-    module = load(options.module, threads=options.threads)
+    module = load(options.module, threads=options.threads, device=options.device)
     if options.inputs:
         inputs = read_npz(options.inputs)
     else:

@@ -10,6 +10,7 @@ from typing import Any
 
 from fusetune.cli.tables import table
 from fusetune.core.manifest import Kernel, Variant
+from fusetune.measure.race import Race
 from fusetune.pipeline import Outcome
 from fusetune.request import Request
 
@@ -23,6 +24,7 @@ def as_data(outcome: Outcome, request: Request) -> dict[str, Any]:
         "search_seconds": outcome.search.seconds,
         "ranking_seconds": outcome.search.thinking,
         "latency_ms": outcome.latencies_ms[0],
+        "dependent_launch": bool(outcome.dependent_launch and outcome.dependent_launch.is_won),
         "verified": outcome.error is not None,
         "reference": outcome.reference,
         "relative_error": None if outcome.error == math.inf else outcome.error,
@@ -56,6 +58,7 @@ def as_text(outcome: Outcome, request: Request) -> str:
         ("module", f"{request.output}, {len(outcome.module.kernels)} kernels{labels[0]}"),
         ("device", str(outcome.device)),
         *(("latency", each) for each in latencies),
+        *([("launches", _launches(outcome.dependent_launch))] if outcome.dependent_launch else []),
         ("verified", verified),
         *(
             [("trials", f"{outcome.search.trials}, recorded in {outcome.log}")]
@@ -66,6 +69,11 @@ def as_text(outcome: Outcome, request: Request) -> str:
     ]
     lines = [f"{label:9} {text}" for label, text in facts]
     return "\n".join([*_table(outcome.module.kernels), "", *lines])
+
+
+def _launches(race: Race) -> str:
+    verdict = "on" if race.is_won else "off"
+    return f"dependent launch is {verdict}: with it, a call took {race.ratio:.2f}× as long"
 
 
 def _sizes(variant: Variant, variants: Sequence[Variant]) -> str:

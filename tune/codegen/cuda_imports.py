@@ -67,9 +67,7 @@ def pack_imports(gpu: Gpu, module: Any, _system: bool, _prefix: str, folder: str
             entry = read().removeprefix(_sized(b"cuda"))
             source = next(each for each in sources if entry.endswith(_sized(each.encode())))
             signatures = entry.removesuffix(_sized(source.encode()))
-            # The driver reads only the fat binary. The source after it is for whoever debugs.
-            code = compiled[source].fatbin + compiled[source].source.encode() + b"\0"
-            parts.append(_sized(_sized(b"fatbin") + signatures + _sized(code)))
+            parts.append(_sized(_sized(b"fatbin") + signatures + _sized(compiled[source].image)))
         elif kind != b"_lib":
             parts.append(_sized(read()))
     with Path(folder, "imports.bin").open("wb") as file:

@@ -9,9 +9,11 @@ from pathlib import Path
 import tvm
 from tvm import relax
 
-from fusetune.codegen.assemble import ScheduledFunction, assemble
+from fusetune.codegen.assemble import assemble
+from fusetune.codegen.launcher.tables import write_launcher
 from fusetune.codegen.link import link
 from fusetune.codegen.lower import lowering, tvm_target
+from fusetune.codegen.plan import ScheduledFunction, make_plan
 from fusetune.codegen.weights import MappedWeights, UploadedWeights
 from fusetune.core.device import Gpu
 from fusetune.core.errors import FusetuneError, summarize
@@ -44,12 +46,18 @@ def write_library(
     with tempfile.TemporaryDirectory(prefix="fusetune-") as folder:
         weights = UploadedWeights() if isinstance(device, Gpu) else MappedWeights(Path(folder))
         try:
-            module = assemble(zip(manifest.variants, graphs, strict=True), functions, weights)
-            with lowering(device) as pipeline:
+            pairs = zip(manifest.variants, graphs, strict=True)
+            plans = [make_plan(variant, graph, functions, weights) for variant, graph in pairs]
+            module = assemble(plans, functions.values(), weights)
+            with lowering(device, manifest.dependent_launch) as pipeline:
                 executable = relax.build(
                     module, tvm_target(device), relax_pipeline=passes, tir_pipeline=pipeline
                 )
-            link(executable.mod, device, path, weights.write_sources())
+            if isinstance(weights, MappedWeights):
+                sources = weights.write_sources()
+            else:
+                sources = [write_launcher(plans, weights, device.isa, Path(folder))]
+            link(executable.mod, device, path, sources)
             append_manifest(path, manifest)
         except Exception as error:
             raise FusetuneError(f"compiling the module failed with {summarize(error)}") from error

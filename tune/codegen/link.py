@@ -11,6 +11,7 @@ from typing import Any
 
 from fusetune.codegen.cuda_imports import pack_imports
 from fusetune.codegen.linker import find_linker
+from fusetune.codegen.nvrtc import cuda_headers
 from fusetune.core.device import Device, Gpu
 from fusetune.core.installation import package_folder
 
@@ -24,6 +25,9 @@ def link(module: Any, device: Device, path: Path, sources: Sequence[Path] = ()) 
             command = [find_linker(device), "-shared", "-fPIC", "-o", output, *objects]
             command += [f"-I{each}" for each in searched]
             command += ["-x", "c", *map(str, sources)] if sources else []
+            if sources and isinstance(device, Gpu):
+                # With no libc to link with, the launcher asks for no particular version of it.
+                command += ["-O2", f"-I{cuda_headers()}", "-nodefaultlibs", "-lgcc"]
             result = subprocess.run(command, capture_output=True, text=True, errors="replace")
             if result.returncode:
                 raise RuntimeError(" ".join(result.stderr.split()))

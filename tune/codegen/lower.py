@@ -7,6 +7,7 @@ from typing import Any
 import tvm
 from tvm import s_tir, tirx
 
+from fusetune.codegen.dependent_launch import launch_dependently
 from fusetune.core.device import INSTRUCTION_SETS, Device, Gpu
 from fusetune.core.environment import default_variable
 from fusetune.core.view import Shape
@@ -32,7 +33,7 @@ def _by_origin(direct: list[Any], stock: Any) -> Any:
     return tvm.transform.module_pass(lower, opt_level=0)
 
 
-def _pipeline(device: Device) -> tuple[Any, Any, Any]:
+def _pipeline(device: Device, dependent_launch: bool) -> tuple[Any, Any, Any]:
     """Lower hand-emitted functions by the few passes that they need, and others as TVM does.
 
     TVM's simplifier would take most of a candidate's build time, and its storage rewrite can merge
@@ -45,14 +46,15 @@ def _pipeline(device: Device) -> tuple[Any, Any, Any]:
         direct = [passes.SplitHostDevice(), passes.MakePackedAPI()]
     else:
         direct = [passes.FlattenBuffer(), passes.UnrollLoop(), passes.MakePackedAPI()]
-    return _by_origin(direct, stock), finalize_host, passes.LowerIntrin
+    last = [*([launch_dependently()] if dependent_launch else []), passes.LowerIntrin()]
+    return _by_origin(direct, stock), finalize_host, lambda: tvm.transform.Sequential(last)
 
 
 @contextmanager
-def lowering(device: Device) -> Iterator[str]:
+def lowering(device: Device, dependent_launch: bool = False) -> Iterator[str]:
     """Give the name of the TIR pipeline to build with."""
-    name = f"fusetune.{device.kind}"
-    tirx.register_tir_pipeline(name, lambda: _pipeline(device))
+    name = f"fusetune.{device.kind}{'.dependent' * dependent_launch}"
+    tirx.register_tir_pipeline(name, lambda: _pipeline(device, dependent_launch))
     # Where there is a driver, TVM would compile CUDA C at once, by its own options.
     with default_variable("TVM_COMPILE_FORCE_FALLBACK", "1"):
         yield name

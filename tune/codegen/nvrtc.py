@@ -30,6 +30,11 @@ class Compiled:
     spill_bytes: int
     stack_bytes: int
 
+    @property
+    def image(self) -> bytes:
+        """The driver reads only the fat binary. The source after it is for whoever debugs."""
+        return self.fatbin + self.source.encode() + b"\0"
+
 
 @cache
 def _toolchain() -> tuple[Any, Any, str]:
@@ -48,6 +53,16 @@ def _toolchain() -> tuple[Any, Any, str]:
             "folder, run pip install '.[cuda]', or use --target cpu"
         ) from error
     return nvrtc, nvfatbin, headers
+
+
+def cuda_headers() -> str:
+    return _toolchain()[2]
+
+
+def nvrtc_release() -> int:
+    """Return the CUDA release whose PTX is written, as the driver counts: 13020 for 13.2."""
+    _, major, minor = _toolchain()[0].nvrtcVersion()
+    return int(1000 * major + 10 * minor)
 
 
 def check_nvrtc(isa: str) -> None:

@@ -32,6 +32,11 @@ def resolve_device(
     """
     if target is None:
         return (_default_gpu() if threads is None else None) or _cpu(None, threads)
+    if (index := driver.gpu_index(target)) is not None:
+        try:
+            return driver.local_gpu(index)
+        except NoGpuError as error:
+            raise FusetuneError(f"the target {target} cannot be used, since {error}") from error
     if named := _named(str(target), threads, recorded):
         return named
     kind, isa = _parse(str(target))
@@ -57,7 +62,7 @@ def _named(target: str, threads: int | None, recorded: Iterable[Device]) -> Devi
     return replace(cpu, threads=threads or cpu.threads)
 
 
-def check_measurable(device: Device) -> None:
+def check_measurable(device: Device, gpu: int = 0) -> None:
     here: Device
     if isinstance(device, Cpu):
         available = host.instruction_sets()
@@ -66,7 +71,7 @@ def check_measurable(device: Device) -> None:
         )
     else:
         try:
-            here = driver.local_gpu()
+            here = driver.local_gpu(gpu)
         except NoGpuError as error:
             raise _unmeasurable(f"cuda:{device.isa}", str(error)) from error
     if here != device:
@@ -116,7 +121,7 @@ def _parse(target: str) -> tuple[str, str | None]:
     if kind in known and (not colon or isa in known[kind]):
         return kind, isa or None
     unknown = UsageError(
-        f"the target {target!r} is not supported; use cpu, cuda, cpu:ISA with one of "
+        f"the target {target!r} is not supported; use cpu, cuda, cuda:1, cpu:ISA with one of "
         f"{', '.join(INSTRUCTION_SETS)}, cuda:ARCH with one of {', '.join(GPU_ARCHITECTURES)}, the "
         "name of a device in the records, or a TVM tag or target JSON of the kind llvm or cuda"
     )

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 import tvm
-import tvm_ffi
 from tvm import relax
 
+from fusetune.core import c_text
 from fusetune.core.arrays import ALIGNMENT, Array
 from fusetune.core.view import Shape
 
@@ -36,29 +36,45 @@ int __tvm_ffi_{function}(void* self, const TVMFFIAny* args, int32_t count, TVMFF
 
 class Weights(ABC):
     def __init__(self) -> None:
-        self._stored: dict[object, Any] = {}
+        self._numbers: dict[object, int] = {}
+        self._expressions: list[Any] = []
 
-    def expression(self, packed: Array, shape: Shape) -> Any:
-        """Return what gives these weights inside a Relax function."""
+    @property
+    def count(self) -> int:
+        return len(self._expressions)
+
+    def add(self, packed: Array, shape: Shape) -> int:
+        """Store these weights unless equal ones are stored, and return their number."""
         array = np.ravel(packed).reshape(shape)
         key = array.dtype, shape, hashlib.sha256(np.ravel(array).data).digest()
-        if key not in self._stored:
-            self._stored[key] = self._store(array)
-        return self._stored[key]
+        if key not in self._numbers:
+            self._numbers[key] = self.count
+            self._expressions.append(self._store(array))
+        return self._numbers[key]
+
+    def expression(self, number: int) -> Any:
+        """Return what gives these weights inside a Relax function."""
+        return self._expressions[number]
 
     @abstractmethod
     def _store(self, array: Array) -> Any: ...
 
-    def write_sources(self) -> list[Path]:
-        """Return the C files that the library must be linked with."""
-        return []
+    def add_functions(self, builder: relax.BlockBuilder) -> None:  # noqa: B027 - most need none
+        """Add the Relax functions through which others find the weights."""
 
 
 class UploadedWeights(Weights):
     """Constants of TVM's machine, which copies them to the GPU when it starts."""
 
+    FUNCTION = "weights"
+    """Returns them all, for the launcher."""
+
     def _store(self, array: Array) -> Any:
         return relax.const(tvm.runtime.tensor(array))
+
+    def add_functions(self, builder: relax.BlockBuilder) -> None:
+        with builder.function(self.FUNCTION, []):
+            builder.emit_func_output(relax.Tuple(self._expressions))
 
 
 class MappedWeights(Weights):
@@ -76,16 +92,17 @@ class MappedWeights(Weights):
         with (self._folder / _DATA).open("ab") as file:
             offset = file.tell()
             file.writelines([np.ravel(array).data, bytes(-array.nbytes % ALIGNMENT)])
-        dtype = tvm_ffi.dtype(array.dtype.name)
         strides = [stride // array.itemsize for stride in array.strides]
         self._tensors.append(
             f"  {{fusetune_weights + {offset}, {{kDLCPU, 0}}, {array.ndim}, "
-            f"{{{dtype.type_code}, {dtype.bits}, 1}}, {_listed(array.shape)}, {_listed(strides)}}},"
+            f"{c_text.dtype(array.dtype.name)}, {c_text.integers(array.shape)}, "
+            f"{c_text.integers(strides)}}},"
         )
         number, ty = len(self._tensors) - 1, relax.TensorType(list(array.shape), array.dtype.name)
         return tvm.ir.Call(relax.ExternFunc(_FUNCTION), [relax.prim_value(number)], ty_args=[ty])
 
     def write_sources(self) -> list[Path]:
+        """Return the C files that the library must be linked with."""
         if not self._tensors:
             return []
         path, tensors = self._folder / "weights.c", "\n".join(self._tensors)
@@ -93,7 +110,3 @@ class MappedWeights(Weights):
             _SOURCE.format(alignment=ALIGNMENT, data=_DATA, tensors=tensors, function=_FUNCTION)
         )
         return [path]
-
-
-def _listed(numbers: Any) -> str:
-    return f"(int64_t[]){{{', '.join(map(str, numbers)) or 0}}}"

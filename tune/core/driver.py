@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import re
 from functools import cache
 from typing import Any
 
@@ -15,6 +16,8 @@ _OLDEST_CUDA = 13
 # From CUdevice_attribute in cuda.h.
 _CLOCK_KHZ, _MULTIPROCESSORS, _MEMORY_KHZ, _BUS_BITS, _L2_BYTES = 13, 16, 36, 37, 38
 _RESIDENT_THREADS, _MAJOR, _MINOR, _SHARED_BYTES = 39, 75, 76, 81
+
+_EVENT_DISABLE_TIMING = 2
 
 
 class NoGpuError(FusetuneError):
@@ -38,18 +41,46 @@ def call(name: str, *args: Any) -> None:
         raise RuntimeError(f"{name} gave {text.value.decode() if text.value else status}")
 
 
+def handle(name: str, *args: Any) -> ctypes.c_void_p:
+    """Return what a function of the driver puts into its first argument."""
+    made = ctypes.c_void_p()
+    call(name, ctypes.byref(made), *args)
+    return made
+
+
+def untimed_event() -> ctypes.c_void_p:
+    return handle("cuEventCreate", _EVENT_DISABLE_TIMING)
+
+
 def _integer(name: str, *args: int) -> int:
     value = ctypes.c_int()
     call(name, ctypes.byref(value), *args)
     return value.value
 
 
+def release() -> int:
+    """Return the CUDA release that the driver is for: 13020 for 13.2."""
+    return _integer("cuDriverGetVersion")
+
+
 @cache
-def local_gpu() -> Gpu:
-    """Describe the first GPU that this process may use, or raise NoGpuError."""
+def primary_context(index: int) -> ctypes.c_void_p:
+    """Return the context that TVM, torch and every other user of CUDA's runtime work in."""
+    return handle("cuDevicePrimaryCtxRetain", _integer("cuDeviceGet", index))
+
+
+def gpu_index(name: object) -> int | None:
+    """Return N of `cuda:N`, or None for any other name."""
+    found = re.fullmatch(r"cuda:([0-9]{1,6})", str(name))
+    return int(found[1]) if found else None
+
+
+@cache
+def local_gpu(index: int = 0) -> Gpu:
+    """Describe one of the GPUs that this process may use, or raise NoGpuError."""
     try:
         call("cuInit", 0)
-        version, device = _integer("cuDriverGetVersion") // 1000, _integer("cuDeviceGet", 0)
+        version, count = release() // 1000, _integer("cuDeviceGetCount")
     except OSError as error:
         raise NoGpuError("there is no NVIDIA driver (libcuda.so.1)") from error
     except RuntimeError as error:
@@ -58,6 +89,11 @@ def local_gpu() -> Gpu:
         raise OutdatedGpuError(
             f"the NVIDIA driver is for CUDA {version}, and one for CUDA {_OLDEST_CUDA} is needed"
         )
+    if index >= count:
+        raise NoGpuError(
+            f"there is no GPU {index}: this process sees {count}, and they count from 0"
+        )
+    device = _integer("cuDeviceGet", index)
 
     def read(attribute: int) -> int:
         return _integer("cuDeviceGetAttribute", attribute, device)

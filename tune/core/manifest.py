@@ -10,18 +10,20 @@ from __future__ import annotations
 
 import hashlib
 import json
+import mmap
 import os
+import re
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from fusetune.core.device import Device, device_from_json
+from fusetune.core.device import Device, Gpu, device_from_json
 from fusetune.core.errors import FusetuneError, summarize
 from fusetune.core.view import Shape
 
-FORMAT = 1
+FORMAT = 2
 _MAGIC = b"FUSETUNE"
 _LENGTH_BYTES, _DIGEST_BYTES = 8, 32
 
@@ -85,10 +87,19 @@ class Manifest:
     variants: tuple[Variant, ...]
     device: Device
     versions: Mapping[str, str]
+    ptx_release: int = 0
+    """The CUDA release that wrote a GPU module's PTX, as the driver counts: 13020 for 13.2."""
+    dependent_launch: bool = False
+    format: int = FORMAT
+
+    @property
+    def has_launcher(self) -> bool:
+        """Whether the module replays its kernels as a CUDA graph by itself."""
+        return isinstance(self.device, Gpu) and self.format >= 2
 
 
 def append_manifest(path: Path, manifest: Manifest) -> None:
-    text = json.dumps({"format": FORMAT, **asdict(manifest)}).encode()
+    text = json.dumps(asdict(manifest)).encode()
     with path.open("r+b") as file:
         file.seek(0, os.SEEK_END)
         file.write(text + len(text).to_bytes(_LENGTH_BYTES, "little"))
@@ -131,12 +142,24 @@ def _read(file: BinaryIO, name: str) -> Manifest:
                 f"{FORMAT}; upgrade fusetune"
             )
         variants = tuple(map(_variant, data["variants"]))
-        return Manifest(variants, device_from_json(data["device"]), data["versions"])
+        device = device_from_json(data["device"])
+        if data["format"] == 1:
+            data["ptx_release"] = _find_ptx_release(file) if isinstance(device, Gpu) else 0
+            data["dependent_launch"] = False
+        rest = ("versions", "ptx_release", "dependent_launch", "format")
+        return Manifest(variants, device, *(data[name] for name in rest))
     except (KeyError, TypeError, ValueError) as error:
         raise FusetuneError(
             f"cannot read the manifest of {name} ({summarize(error)}); if a newer fusetune wrote "
             "it, upgrade this one"
         ) from error
+
+
+def _find_ptx_release(file: BinaryIO) -> int:
+    """Format 1 does not state it, but holds its PTX as text. CUDA 13.x writes PTX 9.x."""
+    with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
+        found = re.search(rb"\.version 9\.(\d+)\n\.target sm_", contents)
+        return 13000 + 10 * int(found[1]) if found else 0
 
 
 def _variant(data: Mapping[str, Any]) -> Variant:

@@ -43,7 +43,15 @@ static void* global(const char* name) {
 }
 
 static void* member(TVMFFIAny module, const char* name) {
-  return CALL(global("ffi.ModuleGetFunction"), module, TEXT(name), ANY(Bool, v_int64, 0)).v_obj;
+  return CALL(global("ffi.ModuleGetFunction"), module, TEXT(name), ANY(Bool, v_int64, 1)).v_obj;
+}
+
+static TVMFFIAny allocate(const Tensor* spec) {
+  TVMFFIAny sizes[MOST_AXES];
+  for (int axis = 0; axis < spec->rank; axis++) sizes[axis] = INT(spec->shape[axis]);
+  return CALL(global("runtime.TVMTensorAllocWithScope"),
+              call(global("ffi.Shape"), sizes, spec->rank), ANY(DataType, v_dtype, spec->dtype),
+              ANY(Device, v_device, device), (TVMFFIAny){0});
 }
 
 static TVMFFIAny read_input(const Tensor* spec, const char* path) {
@@ -55,23 +63,49 @@ static TVMFFIAny read_input(const Tensor* spec, const char* path) {
     fclose(file);
   }
   require(!spec->is_valid || spec->is_valid(bytes), spec->name, "has an index out of range");
-  TVMFFIAny sizes[MOST_AXES];
-  for (int axis = 0; axis < spec->rank; axis++) sizes[axis] = INT(spec->shape[axis]);
-  TVMFFIAny tensor =
-      CALL(global("runtime.TVMTensorAllocWithScope"), call(global("ffi.Shape"), sizes, spec->rank),
-           ANY(DataType, v_dtype, spec->dtype), ANY(Device, v_device, device), (TVMFFIAny){0});
+  TVMFFIAny tensor = allocate(spec);
   CALL(global("runtime.TVMTensorCopyFromBytes"), tensor, ANY(OpaquePtr, v_ptr, bytes),
        INT(spec->bytes));
   free(bytes);
   return tensor;
 }
 
-static void* fetch_result(TVMFFIAny results, int number, size_t size) {
+/* Returns a tensor's elements, and gives the tensor up. */
+static void* fetch(TVMFFIAny tensor, size_t size) {
   void* bytes = malloc(size + 1);
-  TVMFFIAny tensor = CALL(global("ffi.ArrayGetItem"), results, INT(number));
   CALL(global("runtime.TVMTensorCopyToBytes"), tensor, ANY(OpaquePtr, v_ptr, bytes), INT(size));
   TVMFFIObjectDecRef(tensor.v_obj);
   return bytes;
+}
+
+/* On a GPU. Opening captures the kernels, and each run is then one launch of that graph. */
+static void run_by_launcher(TVMFFIAny library, TVMFFIAny machine, TVMFFIAny* tensors) {
+  const int defers_checks = 0, variant = 0;
+  TVMFFIAny session =
+      CALL(member(library, "fusetune_open"), machine, INT(device.device_id), INT(defers_checks));
+  /* The tensors may be other ones in each run. A null stream is the default one. */
+  TVMFFIAny args[3 + INPUTS + OUTPUTS] = {session, INT(variant), ANY(OpaquePtr, v_ptr, NULL)};
+  for (int i = 0; i < OUTPUTS; i++) tensors[INPUTS + i] = allocate(&outputs[i]);
+  memcpy(args + 3, tensors, (INPUTS + OUTPUTS) * sizeof(TVMFFIAny));
+  call(member(library, "fusetune_run"), args, 3 + INPUTS + OUTPUTS);
+  CALL(member(library, "fusetune_wait"), session);
+  CALL(member(library, "fusetune_close"), session);
+}
+
+/* On a CPU, or for a GPU's module of format 1. Each calling thread needs a machine of its own. */
+static void run_by_machine(TVMFFIAny machine, TVMFFIAny* tensors) {
+  TVMFFIAny results = call(member(machine, FUNCTION), tensors, INPUTS);
+  void* item = global("ffi.ArrayGetItem");
+  /* The least and the greatest of each run of indices that the model has computed. */
+  int64_t* ranges =
+      CHECKS ? fetch(CALL(item, results, INT(OUTPUTS)), 2 * CHECKS * sizeof(int64_t)) : NULL;
+  for (int i = 0; i < CHECKS; i++) {
+    int is_inside = ranges[2 * i] >= checks[i].low && ranges[2 * i + 1] < checks[i].high;
+    require(is_inside, checks[i].subject, "are out of range on these inputs");
+  }
+  free(ranges);
+  for (int i = 0; i < OUTPUTS; i++) tensors[INPUTS + i] = CALL(item, results, INT(i));
+  TVMFFIObjectDecRef(results.v_obj);
 }
 
 int main(int argc, char** argv) {
@@ -85,24 +119,23 @@ int main(int argc, char** argv) {
   require(readlink("/proc/self/exe", path, 4096) > 0, "this program", "cannot find its folder");
   strcpy(strrchr(path, '/') + 1, "model.so");
   TVMFFIAny library = CALL(global("ffi.ModuleLoadFromFile"), TEXT(path));
-  /* Each calling thread needs a machine of its own. The 2 asks it to pool its memory. */
   TVMFFIAny machine = call(member(library, "vm_load_executable"), NULL, 0);
-  TVMFFIAny devices[] = {INT(device.device_type), INT(0), INT(2), INT(kDLCPU), INT(0), INT(2)};
+  /* The 2 asks the machine to pool its memory. */
+  TVMFFIAny devices[] = {INT(device.device_type), INT(device.device_id), INT(2),
+                         INT(kDLCPU), INT(0), INT(2)};
   call(member(machine, "vm_initialization"), devices, device.device_type == kDLCPU ? 3 : 6);
 
-  TVMFFIAny args[INPUTS + 1];
-  for (int i = 0; i < INPUTS; i++) args[i] = read_input(&inputs[i], argc > 1 ? argv[1 + i] : NULL);
-  TVMFFIAny results = call(member(machine, FUNCTION), args, INPUTS);
-
-  /* The least and the greatest of each run of indices that the model has computed. */
-  int64_t* ranges = CHECKS ? fetch_result(results, OUTPUTS, 2 * CHECKS * sizeof(int64_t)) : NULL;
-  for (int i = 0; i < CHECKS; i++) {
-    int is_inside = ranges[2 * i] >= checks[i].low && ranges[2 * i + 1] < checks[i].high;
-    require(is_inside, checks[i].subject, "are out of range on these inputs");
+  TVMFFIAny tensors[INPUTS + OUTPUTS];
+  for (int i = 0; i < INPUTS; i++) tensors[i] = read_input(&inputs[i], argc > 1 ? argv[1 + i] : NULL);
+  if (HAS_LAUNCHER) {
+    run_by_launcher(library, machine, tensors);
+  } else {
+    run_by_machine(machine, tensors);
   }
+
   for (int i = 0; i < OUTPUTS; i++) {
     size_t size = outputs[i].bytes;
-    void* bytes = fetch_result(results, i, size);
+    void* bytes = fetch(tensors[INPUTS + i], size);
     if (argc > 1 + INPUTS) {
       const char* target = argv[1 + INPUTS + i];
       FILE* file = fopen(target, "wb");
@@ -111,6 +144,5 @@ int main(int argc, char** argv) {
     printf("%s: %zu bytes\n", outputs[i].name, size);
     free(bytes);
   }
-  TVMFFIObjectDecRef(results.v_obj);
   return 0;
 }

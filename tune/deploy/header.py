@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from math import prod
 
 import numpy as np
 
+from fusetune.core import c_text
 from fusetune.core.device import INSTRUCTION_SETS, Cpu
 from fusetune.core.manifest import Manifest, TensorSpec
 
-_TYPE_CODES = {"i": "kDLInt", "u": "kDLUInt", "f": "kDLFloat", "b": "kDLBool"}
 # Of an instruction set's flags, those that both GCC and Clang can ask about.
 _ASKABLE = ("sse4_2", "avx2", "fma", "bmi2", "avx512f", "avx512bw", "avx512dq", "avx512vl")
 _TYPES = """typedef struct {
@@ -29,23 +28,10 @@ typedef struct {
 """
 
 
-def _literal(text: str) -> str:
-    """Spell any text as a C string. A question mark could start a trigraph."""
-    plain = set(range(32, 127)) - set(b'"\\?')
-    data = text.encode(errors="backslashreplace")
-    return '"' + "".join(chr(byte) if byte in plain else f"\\{byte:03o}" for byte in data) + '"'
-
-
-def _array(declaration: str, rows: Iterable[str]) -> str:
-    # C has no empty arrays.
-    body = "".join(f"  {{{row}}},\n" for row in rows) or "  {0},\n"
-    return f"static const {declaration}[] = {{\n{body}}};\n"
-
-
 def _tensor(spec: TensorSpec, validator: str) -> str:
     dtype, shape = np.dtype(spec.dtype), ", ".join(map(str, spec.shape)) or "0"
     return (
-        f"{_literal(spec.name)}, {{{_TYPE_CODES[dtype.kind]}, {8 * dtype.itemsize}, 1}}, "
+        f"{c_text.literal(spec.name)}, {c_text.dtype(spec.dtype)}, "
         f"{len(spec.shape)}, {{{shape}}}, {prod(spec.shape) * dtype.itemsize}, {validator}"
     )
 
@@ -67,30 +53,33 @@ def header(manifest: Manifest) -> str:
     flags = [each for each in _ASKABLE if on_cpu and each in INSTRUCTION_SETS[device.isa].flags]
     tests = (f'__builtin_cpu_supports("{each.replace("_", ".")}")' for each in flags)
     macros = {
-        "FUNCTION": _literal(variant.function),
+        "FUNCTION": c_text.literal(variant.function),
         "INPUTS": len(variant.inputs),
         "OUTPUTS": len(variant.outputs),
         "CHECKS": len(variant.checks),
+        "HAS_LAUNCHER": int(manifest.has_launcher),
         "MOST_AXES": max(1, *(len(spec.shape) for spec in specs)),
-        "THREADS": _literal(str(device.threads if isinstance(device, Cpu) else 1)),
+        "THREADS": c_text.literal(str(device.threads if isinstance(device, Cpu) else 1)),
         "CAN_RUN": f"({' && '.join(tests) or 1})",
-        "USAGE": _literal(f"example, and a file for each of {', '.join(s.name for s in specs)}"),
+        "USAGE": c_text.literal(
+            f"example, and a file for each of {', '.join(s.name for s in specs)}"
+        ),
     }
     validators, inputs = [], []
     for number, spec in enumerate(variant.inputs):
         name = f"input{number}_is_valid" if spec.index_range else "NULL"
         validators += [_validator(name, spec, *spec.index_range)] if spec.index_range else []
         inputs.append(_tensor(spec, name))
-    checks = (f"{_literal(each.subject)}, {each.low}, {each.high}" for each in variant.checks)
+    checks = (f"{c_text.literal(each.subject)}, {each.low}, {each.high}" for each in variant.checks)
     sections = [
         "/* The inputs and outputs of model.so, written by `fusetune bundle`. */\n#pragma once\n"
         "#include <dlpack/dlpack.h>\n",
-        "".join(f"#define {name} {value}\n" for name, value in macros.items()),
+        c_text.macros(macros),
         _TYPES,
         *validators,
         f"static const DLDevice device = {{{'kDLCPU' if on_cpu else 'kDLCUDA'}, 0}};\n",
-        _array("Tensor inputs", inputs),
-        _array("Tensor outputs", (_tensor(spec, "NULL") for spec in variant.outputs)),
-        _array("Check checks", checks),
+        c_text.array("Tensor inputs", inputs),
+        c_text.array("Tensor outputs", (_tensor(spec, "NULL") for spec in variant.outputs)),
+        c_text.array("Check checks", checks),
     ]
     return "\n".join(sections)

@@ -78,6 +78,7 @@ class CpuKernel:
     constants: Sequence[int]
     """The positions of the buffers that hold weights."""
     threads: int
+    method = ""
 
     def run(self) -> None:
         use_threads(self.threads)

@@ -23,7 +23,7 @@ from fusetune.measure.guarded import Guarded
 from fusetune.measure.timing import LoadedKernel, time_in_turn
 from fusetune.measure.worker import JobError
 from fusetune.records.record import Timing
-from fusetune.runtime.cuda import start_cuda
+from fusetune.runtime.cuda_context import start_cuda
 from fusetune.schedules.template import Schedule
 
 
@@ -84,5 +84,5 @@ def _load(built: Built, case: Case) -> tuple[LoadedKernel, list[Guarded]]:
         start_cuda()
     function = tvm_ffi.load_module(built.library, keep_module_alive=False)["kernel"]
     if isinstance(template.device, Gpu):
-        return CudaKernel(function, buffers), buffers
+        return CudaKernel(function, buffers, constants), buffers
     return CpuKernel(function, arrays, constants, template.device.threads), buffers

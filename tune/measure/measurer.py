@@ -41,13 +41,15 @@ class Measurer:
     A runner is a process of its own, so a kernel that crashes or hangs loses no other's build.
     """
 
-    def __init__(self, remote: Runners | None = None, run_timeout: float = 10) -> None:
+    def __init__(
+        self, remote: Runners | None = None, gpu: int = 0, run_timeout: float = 10
+    ) -> None:
         self._run_timeout = run_timeout
         self._folder = tempfile.TemporaryDirectory(prefix="fusetune-")
         self._numbers = itertools.count()
         self._cases: dict[Workload, Future[Path | JobError]] = {}
         self._built: dict[tuple[Workload, object], Future[Built | JobError]] = {}
-        self._runners = remote or Runners([LocalRunner()])
+        self._runners = remote or Runners([LocalRunner(gpu)])
         self._builders = [Worker() for _ in range(min(host.physical_cores(), _MOST_BUILDERS))]
         self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
         for builder in self._builders:

@@ -18,6 +18,7 @@ from tvm.rpc.tracker import PopenTrackerServerState
 from fusetune.codegen.target import check_measurable, resolve_device
 from fusetune.core.address import Address
 from fusetune.core.device import Device
+from fusetune.core.driver import gpu_index
 from fusetune.core.errors import FusetuneError, summarize
 from fusetune.core.versions import versions
 from fusetune.measure.remote import DESCRIBE, TIME, within
@@ -28,28 +29,34 @@ _DESCRIBE_SECONDS = 60
 
 # TVM forks for each client. Its jobs go on to a worker, since a crash would end the server too.
 _runner = cache(LocalRunner)
+_gpu = 0
+"""The one that this client's target names."""
 
 
 def _local_device(target: str | None, threads: int | None) -> Device:
     device = resolve_device(target, threads)
     try:
-        check_measurable(device)
+        check_measurable(device, gpu_index(target) or 0)
     except FusetuneError as error:
         raise JobError("error", f"on the server, {error}") from error
     return device
 
 
 def _describe(request: bytes) -> str:
+    global _gpu
+    target, threads = pickle.loads(request)
     try:
-        device = _runner().call(_DESCRIBE_SECONDS, _local_device, *pickle.loads(request))
+        device = _runner(0).call(_DESCRIBE_SECONDS, _local_device, target, threads)
     except JobError as error:
         return json.dumps({"error": str(error)})
+    _gpu = gpu_index(target) or 0
     return json.dumps({"device": asdict(device), "versions": versions()})
 
 
 def _time(request: bytes) -> str:
     try:
-        return json.dumps({"timings": list(map(asdict, _runner().time(*pickle.loads(request))))})
+        timings = _runner(_gpu).time(*pickle.loads(request))
+        return json.dumps({"timings": list(map(asdict, timings))})
     except JobError as error:
         return json.dumps({"error": [error.kind, str(error)]})
 

@@ -13,6 +13,10 @@ from fusetune.records.record import Timing
 class LoadedKernel(Protocol):
     """A function with its arguments, which lie inside the host buffers that it was made from."""
 
+    @property
+    def method(self) -> str:
+        """How it is timed, as its records will say."""
+
     def run(self) -> None:
         """Run once, and leave in those buffers all that was written."""
 
@@ -30,11 +34,10 @@ def time_in_turn(kernels: Sequence[LoadedKernel], turns: int) -> list[Timing]:
         for kernel, history in zip(kernels, samples, strict=True):
             history.append(kernel.take_turn())
     timings = []
-    for history in samples:
+    for kernel, history in zip(kernels, samples, strict=True):
         runs = np.concatenate(history)
         low, middle, high = np.quantile(runs, [0.25, 0.5, 0.75])
         seconds = min(float(np.median(turn)) for turn in history)
-        timings.append(
-            Timing(float(f"{seconds:.4g}"), round(float((high - low) / middle), 3), len(runs))
-        )
+        spread = round(float((high - low) / middle), 3)
+        timings.append(Timing(float(f"{seconds:.4g}"), spread, len(runs), method=kernel.method))
     return timings

@@ -19,6 +19,7 @@ from fusetune.core.errors import FusetuneError, summarize
 T = TypeVar("T")
 
 _START_SECONDS = 180
+_VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 
 # multiprocessing would run the user's main script again in each child. Hiding torch from tvm_ffi,
 # which would import it, saves each worker seconds and hundreds of megabytes.
@@ -47,10 +48,17 @@ class JobError(Exception):
 
 
 class Worker:
-    """Runs one job at a time. After a crash or a time-out, the next job gets a new process."""
+    """Runs one job at a time. After a crash or a time-out, the next job gets a new process.
 
-    def __init__(self) -> None:
+    To its jobs, this process's GPU number `gpu` is the first.
+    """
+
+    def __init__(self, gpu: int = 0) -> None:
         self._closed = False
+        self._environment = os.environ | _ENVIRONMENT
+        if gpu:
+            visible = os.environ.get(_VISIBLE_GPUS)
+            self._environment[_VISIBLE_GPUS] = visible.split(",")[gpu] if visible else str(gpu)
         self._start()
 
     def _start(self) -> None:
@@ -63,7 +71,7 @@ class Worker:
                 stdout=self._output,
                 stderr=self._output,
                 pass_fds=[theirs.fileno()],
-                env=os.environ | _ENVIRONMENT,
+                env=self._environment,
                 # Ctrl-C is for the parent, which then stops its workers.
                 start_new_session=True,
             )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -46,19 +46,26 @@ class CpuExecutor(threading.local):
 
     def __init__(self, library: Any, variants: Sequence[Variant], threads: int) -> None:
         self._threads, self._barrier = threads, fork_barrier()
+        self._variants = variants
         with self._barrier:
-            self.machine = start_machine(library, tvm_ffi.DLDeviceType.kDLCPU)
-            self._entries = {
-                each.function: (self.machine[each.function], list(map(_Slot, each.inputs)))
-                for each in variants
-            }
+            self._machine = start_machine(library, (tvm_ffi.DLDeviceType.kDLCPU, 0))
+            self._entries = [
+                (self._machine[each.function], list(map(_Slot, each.inputs))) for each in variants
+            ]
 
-    def wait(self) -> None:
+    def synchronize(self) -> None:
         """A CPU's kernel has ended when its call returns."""
 
-    def run(self, variant: Variant, values: Sequence[Any]) -> list[Any]:
-        function, slots = self._entries[variant.function]
+    def instrument(self, hook: Callable[[str], None]) -> None:
+        def observe(_function: Any, name: str, *_: Any) -> int:
+            hook(name)
+            return 0
+
+        self._machine["set_instrument"](observe)
+
+    def run(self, number: int, values: Sequence[Any]) -> list[Any]:
+        function, slots = self._entries[number]
         with self._barrier:
             use_threads(self._threads)
             results = function(*map(_Slot.tensor, slots, values))
-            return checked(variant, list(map(np.from_dlpack, results)))
+            return checked(self._variants[number], list(map(np.from_dlpack, results)))

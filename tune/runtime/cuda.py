@@ -1,152 +1,150 @@
-"""Running a module on the first GPU, from arrays on the host or on that GPU."""
+"""Running a module on a GPU, from arrays on the host or on that GPU."""
 
 from __future__ import annotations
 
-import ctypes
-import os
 import sys
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import cache
-from pathlib import Path
-from typing import Any
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, BinaryIO
 
-import tvm
+import numpy as np
 import tvm_ffi
 
-from fusetune.core.arrays import ALIGNMENT
 from fusetune.core.errors import FusetuneError, summarize
-from fusetune.core.installation import package_folder
-from fusetune.core.manifest import TensorSpec, Variant
-from fusetune.runtime.inputs import check_form, check_indices, checked, host_array, is_torch
-from fusetune.runtime.library import start_machine
+from fusetune.core.manifest import Manifest
+from fusetune.runtime.cuda_context import check_process, start_cuda, working_on
+from fusetune.runtime.cuda_launchers import GraphLauncher, Launcher, SingleLauncher, retire
+from fusetune.runtime.cuda_outputs import output_pool
+from fusetune.runtime.inputs import check_resident, host_array, is_torch
 
-_CUDART = "libcudart.so.13"
 _DEFAULT_STREAM, _DLPACK_DEFAULT_STREAM = 0, 1
+_CUDA = int(tvm_ffi.DLDeviceType.kDLCUDA)
+_HOST, _TORCH, _DLPACK = range(3)
+"""Where an input is: on the host, or on the GPU as torch's tensor or as any other."""
+
+_Call = tuple[int, list[Any], list[Any]]
+"""A stream, the inputs and the outputs."""
 
 
-@cache
-def start_cuda() -> Any:
-    """Return the GPU as TVM's device.
-
-    `import tvm` silently goes without CUDA unless its runtime is on the loader's path, and pip
-    does not put it there.
-    """
-    if tvm.get_global_func("device_api.cuda", allow_missing=True) is None:
-        from_pip = (Path(folder, "nvidia/cu13/lib", _CUDART) for folder in sys.path)
-        try:
-            ctypes.CDLL(str(next((path for path in from_pip if path.exists()), _CUDART)))
-            ctypes.CDLL(str(package_folder("tvm") / "lib/libtvm_runtime_cuda.so"))
-        except OSError as error:
-            raise FusetuneError(
-                f"cannot load CUDA's runtime ({error}); pip install 'nvidia-cuda-runtime==13.*'"
-            ) from error
-    return tvm.cuda(0)
-
-
-class _Streams:
-    """All modules draw on one pool of TVM's, which hands out memory again as soon as the host has
-    dropped it. That is safe only if each call's stream waits for the stream of the call before.
-    """
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._last = _DEFAULT_STREAM
-        self._process: int | None = None
-
-    @contextmanager
-    def taking_turns(self, stream: int) -> Iterator[None]:
-        self._process = self._process or os.getpid()
-        if self._process != os.getpid():
-            raise FusetuneError(
-                "CUDA does not work in a process that was forked after using it; start this one "
-                "with multiprocessing's 'spawn', or load modules only after the fork"
-            )
-        device = start_cuda()
-        with self._lock, tvm_ffi.use_raw_stream(device, stream):
-            try:
-                if stream != self._last:
-                    tvm.get_global_func("runtime.Device_StreamSyncFromTo")(
-                        device, self._last, stream
-                    )
-                    self._last = stream
-                yield
-            except RuntimeError as error:
-                raise FusetuneError(f"the GPU failed with {summarize(error)}") from error
-
-
-_streams = _Streams()
-
-
-def _is_on_gpu(value: Any) -> bool:
+def _place(value: Any) -> int:
+    if not isinstance(value, tvm_ffi.Tensor) and is_torch(value):
+        return _TORCH if value.is_cuda else _HOST
     where = getattr(value, "__dlpack_device__", None)
-    return where is not None and where()[0] == tvm_ffi.DLDeviceType.kDLCUDA
+    return _DLPACK if where is not None and where()[0] == _CUDA else _HOST
+
+
+def _failure(error: Exception) -> FusetuneError:
+    """The launcher raises IndexError and ValueError for the caller's mistakes."""
+    if isinstance(error, RuntimeError):
+        return FusetuneError(f"the GPU failed with {summarize(error)}")
+    return FusetuneError(str(error))
 
 
 class CudaExecutor:
-    def __init__(self, library: Any, variants: Sequence[Variant]) -> None:
-        self._device, kinds = start_cuda(), tvm_ffi.DLDeviceType
-        with _streams.taking_turns(_DEFAULT_STREAM):
-            self.machine = start_machine(library, kinds.kDLCUDA, kinds.kDLCPU)
-            self._uploads = {
-                spec: tvm.runtime.empty(spec.shape, spec.dtype, self._device)
-                for each in variants
-                for spec in each.inputs
-            }
-        self._functions = {each.function: self.machine[each.function] for each in variants}
+    """Picks a call's stream, and makes its outputs where its inputs are."""
 
-    def wait(self) -> None:
-        self._device.sync()
+    def __init__(self, file: BinaryIO, manifest: Manifest, index: int, defers_checks: bool) -> None:
+        self._file, self._variants = file, manifest.variants
+        self._index, self._device, self._defers_checks = index, start_cuda(index), defers_checks
+        if manifest.has_launcher:
+            self._start(lambda: GraphLauncher(file, index, defers_checks))
+        else:
+            self._start(lambda: SingleLauncher(file, index, manifest.variants))
+        self._pool = output_pool(index)
+        self._shelves = [list(map(self._pool.shelf, each.outputs)) for each in self._variants]
 
-    def run(self, variant: Variant, values: Sequence[Any]) -> list[Any]:
+    def _start(self, make: Callable[[], Launcher]) -> None:
+        with working_on(self._index):
+            try:
+                self._launcher = make()
+            except RuntimeError as error:
+                raise _failure(error) from error
+        weakref.finalize(self, retire, self._launcher).atexit = False
+
+    def synchronize(self) -> None:
+        check_process()
+        try:
+            self._launcher.wait()
+        except (RuntimeError, IndexError) as error:
+            raise _failure(error) from error
+
+    def instrument(self, hook: Callable[[str], None]) -> None:
+        def after_waiting(_function: Any, name: str, *_: Any) -> int:
+            self._device.sync()
+            hook(name)
+            return 0
+
+        self._start(lambda: SingleLauncher(self._file, self._index, self._variants))
+        self._launcher.machine["set_instrument"](after_waiting)
+
+    def run(self, number: int, values: Sequence[Any]) -> list[Any]:
         """From host arrays, return NumPy's. From arrays on the GPU, return without waiting, unless
         there are indices to check.
         """
-        specs, main = variant.inputs, self._functions[variant.function]
-        places = list(map(_is_on_gpu, values))
-        if not any(places):
-            arrays = list(map(host_array, specs, values))
-            with _streams.taking_turns(_DEFAULT_STREAM):
-                tensors = (self._uploads[s].copyfrom(a) for s, a in zip(specs, arrays, strict=True))
-                return checked(variant, [result.numpy() for result in main(*tensors)])
-        if not all(places):
-            on_gpu, on_host = (specs[places.index(side)].name for side in (True, False))
-            raise FusetuneError(
-                f"input {on_gpu!r} is on the GPU and {on_host!r} is not; put them in one place"
-            )
-        if any(map(is_torch, values)):
-            stream = sys.modules["torch"].cuda.current_stream(0).cuda_stream
-        else:
-            stream = tvm_ffi.get_raw_stream(self._device)
-        borrowed = [self._borrow(*each, stream) for each in zip(specs, values, strict=True)]
-        with _streams.taking_turns(stream):
-            results = list(main(*borrowed))
-            if variant.checks:
-                self._device.sync(stream)
-                results[-1] = results[-1].numpy()
-        return checked(variant, results)
+        check_process()
+        places = list(map(_place, values))
+        try:
+            if _HOST in places or not places:
+                stream, inputs, outputs = self._from_host(number, values, places)
+            elif _TORCH in places:
+                stream, inputs, outputs = self._from_torch(number, values)
+            else:
+                stream = tvm_ffi.get_raw_stream(self._device)
+                inputs = [_borrowed(each, stream) for each in values]
+                outputs = self._pool.take(self._shelves[number], stream, self._launcher.captured)
+            if self._launcher.run(number, stream, *inputs, *outputs):
+                self._warn_of_captured_checks(number)
+        except (RuntimeError, IndexError, ValueError) as error:
+            if isinstance(error, ValueError) and _HOST not in places:
+                for spec, value in zip(self._variants[number].inputs, values, strict=True):
+                    check_resident(spec, _described(value), self._index)
+            raise _failure(error) from error
+        return outputs
 
-    def _borrow(self, spec: TensorSpec, value: Any, stream: int) -> Any:
-        """Return an array that is on the GPU as TVM's tensor, with no copy."""
-        if (index := value.__dlpack_device__()[1]) != 0:
+    def _from_host(self, number: int, values: Sequence[Any], places: Sequence[int]) -> _Call:
+        variant = self._variants[number]
+        names = {place == _HOST: s.name for s, place in zip(variant.inputs, places, strict=True)}
+        if len(names) > 1:
             raise FusetuneError(
-                f"input {spec.name!r} is on GPU {index}, and modules run on GPU 0; move it, or "
-                "choose the GPU with CUDA_VISIBLE_DEVICES"
+                f"input {names[False]!r} is on the GPU and {names[True]!r} is not; put them in one "
+                "place"
             )
-        if is_torch(value):
-            value = value.detach().contiguous()
-            value = value.clone() if value.data_ptr() % ALIGNMENT else value
-        capsule = value.__dlpack__(stream=stream or _DLPACK_DEFAULT_STREAM)
-        tensor = tvm_ffi.from_dlpack(capsule)
-        check_form(spec, tensor.shape, str(tensor.dtype))
-        if not tensor.is_contiguous() or tensor.data_ptr() % ALIGNMENT:
-            raise FusetuneError(
-                f"input {spec.name!r} is not contiguous, or does not start at a multiple of "
-                f"{ALIGNMENT} bytes; pass a copy"
+        # DLPack lends only arrays that can change.
+        arrays = map(host_array, variant.inputs, values)
+        inputs = [np.require(each, requirements=("C", "W")) for each in arrays]
+        return _DEFAULT_STREAM, inputs, [np.empty(s.shape, s.dtype) for s in variant.outputs]
+
+    def _from_torch(self, number: int, values: Sequence[Any]) -> _Call:
+        """Outputs from torch's allocator follow its rules for streams and captures."""
+        torch, index = sys.modules["torch"], self._index
+        # As in Triton and Inductor: `torch.cuda.current_stream` would take most of a call's time.
+        stream = torch._C._cuda_getCurrentRawStream(index)
+        inputs = [v.contiguous() if is_torch(v) else _borrowed(v, stream) for v in values]
+        device = torch.device("cuda", index)
+        outputs = [
+            torch.empty(spec.shape, dtype=getattr(torch, spec.dtype), device=device)
+            for spec in self._variants[number].outputs
+        ]
+        return stream, inputs, outputs
+
+    def _warn_of_captured_checks(self, number: int) -> None:
+        variant = self._variants[number]
+        has_checks = variant.checks or any(spec.index_range for spec in variant.inputs)
+        if has_checks and not self._defers_checks:
+            warnings.warn(
+                "a replay of this graph cannot report a bad index by itself; the module's next "
+                "call or its synchronize() will. Load it with check_indices='deferred' to agree",
+                stacklevel=5,
             )
-        if spec.index_range is not None:
-            with _streams.taking_turns(stream):
-                self._device.sync(stream)
-                check_indices(spec, tensor.numpy())
-        return tensor
+
+
+def _borrowed(value: Any, stream: int) -> Any:
+    """Return an array that is on the GPU as TVM's tensor, ready for work on `stream`."""
+    if isinstance(value, tvm_ffi.Tensor):
+        return value
+    return tvm_ffi.from_dlpack(value.__dlpack__(stream=stream or _DLPACK_DEFAULT_STREAM))
+
+
+def _described(value: Any) -> Any:
+    return _borrowed(value.detach().contiguous() if is_torch(value) else value, _DEFAULT_STREAM)

@@ -19,23 +19,29 @@ def is_torch(value: Any) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
-def pick_variant(variants: Sequence[Variant], values: Sequence[Any]) -> Variant:
-    if len(variants) == 1:
-        return variants[0]
-    shapes = [tuple(each.shape if hasattr(each, "shape") else np.shape(each)) for each in values]
-    for variant in variants:
-        if shapes == [spec.shape for spec in variant.inputs]:
-            return variant
+class VariantPicker:
+    def __init__(self, variants: Sequence[Variant]) -> None:
+        self._names = [spec.name for spec in variants[0].inputs]
+        self._numbers: dict[tuple[Shape, ...], int] = {}
+        for number, variant in enumerate(variants):
+            self._numbers.setdefault(tuple(spec.shape for spec in variant.inputs), number)
 
-    def listed(sizes: Iterable[Shape]) -> str:
-        pairs = zip(variants[0].inputs, sizes, strict=True)
-        return " and ".join(f"{spec.name!r} of {shape}" for spec, shape in pairs)
+    def number(self, values: Sequence[Any]) -> int:
+        """Return the variant for these inputs. A lone one checks them by itself."""
+        if len(self._numbers) == 1:
+            return 0
+        shapes = tuple([tuple(v.shape if hasattr(v, "shape") else np.shape(v)) for v in values])
+        if (number := self._numbers.get(shapes)) is not None:
+            return number
+        built = "; ".join(map(self._listed, self._numbers))
+        raise FusetuneError(
+            f"got {self._listed(shapes)}, but this module was built for: {built}; pad the inputs "
+            "to one of those, or rebuild with more sizes in --dim"
+        )
 
-    built = "; ".join(listed(spec.shape for spec in each.inputs) for each in variants)
-    raise FusetuneError(
-        f"got {listed(shapes)}, but this module was built for: {built}; pad the inputs to one of "
-        "those, or rebuild with more sizes in --dim"
-    )
+    def _listed(self, shapes: Iterable[Shape]) -> str:
+        pairs = zip(self._names, shapes, strict=True)
+        return " and ".join(f"{name!r} of {shape}" for name, shape in pairs)
 
 
 def check_form(spec: TensorSpec, shape: Sequence[int], dtype: Any) -> None:
@@ -49,6 +55,18 @@ def check_form(spec: TensorSpec, shape: Sequence[int], dtype: Any) -> None:
             f"input {spec.name!r} has dtype {dtype}, but this module was built for "
             f"{spec.dtype}; convert it first"
         )
+
+
+def check_resident(spec: TensorSpec, tensor: Any, gpu: int) -> None:
+    """Check an input, as TVM's tensor, of a module that is on GPU number `gpu`."""
+    if tensor.device.type == "cuda" and (index := tensor.device.index) != gpu:
+        raise FusetuneError(
+            f"input {spec.name!r} is on GPU {index}, and the module on GPU {gpu}; move it, or load "
+            f"the module with device='cuda:{index}'"
+        )
+    check_form(spec, tensor.shape, str(tensor.dtype))
+    if not tensor.is_contiguous():
+        raise FusetuneError(f"input {spec.name!r} is not contiguous; pass a copy")
 
 
 def check_indices(spec: TensorSpec, array: Array) -> None:

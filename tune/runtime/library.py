@@ -42,9 +42,12 @@ def open_library(file: BinaryIO) -> Any:
         raise FusetuneError(f"cannot load {file.name}: {summarize(error)}") from error
 
 
-def start_machine(library: Any, *device_types: int) -> Any:
-    """Return a virtual machine for one thread at a time. The host is the last of its devices."""
+def start_machine(library: Any, *devices: tuple[int, int]) -> Any:
+    """Return a virtual machine for one thread at a time.
+
+    Each device is a DLPack kind and a number. The host is the last.
+    """
     machine = library["vm_load_executable"]()
-    devices = ((int(kind), 0, _POOLED_ALLOCATOR) for kind in device_types)
-    machine["vm_initialization"](*itertools.chain(*devices))
+    triples = ((int(kind), index, _POOLED_ALLOCATOR) for kind, index in devices)
+    machine["vm_initialization"](*itertools.chain(*triples))
     return machine

@@ -5,42 +5,45 @@ from __future__ import annotations
 import os
 import sys
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, Protocol
 
-from fusetune.core import host
+import numpy as np
+
+from fusetune.core import driver, host
 from fusetune.core.device import Cpu
-from fusetune.core.errors import FusetuneError
+from fusetune.core.errors import FusetuneError, UsageError
 from fusetune.core.files import replacing
 from fusetune.core.manifest import Kernel, Manifest, TensorSpec, Variant, open_checked
 from fusetune.core.obstacles import obstacle
 from fusetune.runtime.cpu import CpuExecutor
 from fusetune.runtime.forks import fork_barrier
-from fusetune.runtime.inputs import is_torch, pick_variant
+from fusetune.runtime.inputs import VariantPicker, is_torch
 from fusetune.runtime.library import open_library
 
 _loading = fork_barrier()
 
 
 class _Executor(Protocol):
-    machine: Any
+    def run(self, number: int, values: Sequence[Any]) -> list[Any]:
+        """Run the variant of that number."""
 
-    def run(self, variant: Variant, values: Sequence[Any]) -> list[Any]: ...
+    def synchronize(self) -> None: ...
 
-    def wait(self) -> None: ...
+    def instrument(self, hook: Callable[[str], None]) -> None:
+        """From now on, call `hook` with each step's name as it starts, and once it has ended."""
 
 
-def _start(file: BinaryIO, manifest: Manifest, threads: int) -> _Executor:
+def _start(file: BinaryIO, manifest: Manifest, threads: int, gpu: int, defers: bool) -> _Executor:
     if isinstance(manifest.device, Cpu):
         with _loading:
             library = open_library(file)
         return CpuExecutor(library, manifest.variants, threads)
     # Only a GPU needs TVM's Python package.
-    from fusetune.runtime import cuda
+    from fusetune.runtime.cuda import CudaExecutor
 
-    cuda.start_cuda()
-    return cuda.CudaExecutor(open_library(file), manifest.variants)
+    return CudaExecutor(file, manifest, gpu, defers)
 
 
 class Module:
@@ -50,14 +53,18 @@ class Module:
     built for a device that is not here can be saved, but not called.
     """
 
-    def __init__(self, file: BinaryIO, manifest: Manifest, threads: int) -> None:
+    def __init__(
+        self, file: BinaryIO, manifest: Manifest, threads: int, gpu: int = 0, defers: bool = False
+    ) -> None:
         # Holding the file open lets `save` work after its path is replaced or deleted.
         self._file = file
         weakref.finalize(self, file.close)
         self._manifest = manifest
         self._threads = threads
         self._names = [spec.name for spec in self.inputs]
-        self._executor = None if obstacle(manifest.device) else _start(file, manifest, threads)
+        self._picker = VariantPicker(manifest.variants)
+        self._obstacle = obstacle(manifest.device, gpu, manifest.ptx_release)
+        self._executor = None if self._obstacle else _start(file, manifest, threads, gpu, defers)
 
     @property
     def variants(self) -> tuple[Variant, ...]:
@@ -122,11 +129,16 @@ class Module:
 
     def _compute(self, values: Sequence[Any]) -> list[Any]:
         if self._executor is None:
-            raise FusetuneError(f"this module {obstacle(self._manifest.device)}")
-        arrays = self._executor.run(pick_variant(self._manifest.variants, values), values)
-        if any(map(is_torch, values)):
+            raise FusetuneError(f"this module {self._obstacle}")
+        arrays = self._executor.run(self._picker.number(values), values)
+        if arrays and type(arrays[0]) is np.ndarray and any(map(is_torch, values)):
             return [sys.modules["torch"].from_dlpack(array) for array in arrays]
         return arrays
+
+    def synchronize(self) -> None:
+        """Wait for this module's calls on a GPU, and report a bad index that none has reported."""
+        if self._executor is not None:
+            self._executor.synchronize()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the module to one self-contained file."""
@@ -141,26 +153,57 @@ class Module:
         return f"<fusetune.Module ({listed(self.inputs)}) -> ({listed(self.outputs)})>"
 
 
-def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Module:
+def load(
+    path: str | os.PathLike[str],
+    *,
+    threads: int | None = None,
+    device: object = None,
+    check_indices: str = "immediate",
+) -> Module:
     """Load a module. It runs on the threads it was built for, up to the cores that are here.
+
+    A GPU's module runs on `device`: "cuda:0" by default, or "cuda:1", or a `torch.device`. With
+    `check_indices="deferred"` its calls never wait, and a later one reports a bad index.
 
     A module is native code: load only those that you would trust as a library.
     """
-    return open_module(path, threads, must_run=True)
+    if check_indices not in ("immediate", "deferred"):
+        raise UsageError(f"check_indices is 'immediate' or 'deferred', not {check_indices!r}")
+    return open_module(path, threads, device, must_run=True, defers=check_indices == "deferred")
 
 
-def open_module(path: str | os.PathLike[str], threads: int | None, *, must_run: bool) -> Module:
+def open_module(
+    path: str | os.PathLike[str],
+    threads: int | None,
+    device: object,
+    *,
+    must_run: bool,
+    defers: bool = False,
+) -> Module:
     file, manifest = open_checked(Path(path).expanduser())
     try:
-        if must_run and (reason := obstacle(manifest.device)):
+        gpu = _chosen_gpu(device, manifest, path)
+        if must_run and (reason := obstacle(manifest.device, gpu, manifest.ptx_release)):
             raise FusetuneError(f"{path} {reason}")
         if threads is not None:
             host.check_threads(threads)
         if not isinstance(manifest.device, Cpu):
-            return Module(file, manifest, 1)
+            return Module(file, manifest, 1, gpu, defers)
         return Module(
             file, manifest, threads or min(manifest.device.threads, host.physical_cores())
         )
     except BaseException:
         file.close()
         raise
+
+
+def _chosen_gpu(device: object, manifest: Manifest, path: str | os.PathLike[str]) -> int:
+    name, index = manifest.device.kind if device is None else str(device), driver.gpu_index(device)
+    if index is None and name not in ("cpu", "cuda"):
+        raise UsageError(f"the device must be 'cpu', 'cuda', or one such as 'cuda:1', not {name!r}")
+    if not name.startswith(manifest.device.kind):
+        raise FusetuneError(
+            f"{path} was built for {manifest.device}, and cannot run on {name}; build it again "
+            f"with --target {name}"
+        )
+    return index or 0

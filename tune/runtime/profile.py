@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from fusetune.core.arrays import Array
 from fusetune.core.manifest import Kernel
-from fusetune.runtime.inputs import pick_variant
+from fusetune.runtime.inputs import VariantPicker
 from fusetune.runtime.latency import median_latency_ms
 from fusetune.runtime.module import Module
 
@@ -20,17 +19,11 @@ def kernel_times_ms(module: Module, inputs: Mapping[str, Array]) -> list[tuple[K
 
     A time includes a few microseconds of this hook, and on a GPU a wait for the launch.
     """
-    kernels = pick_variant(module.variants, [inputs[spec.name] for spec in module.inputs]).kernels
+    number = VariantPicker(module.variants).number([inputs[spec.name] for spec in module.inputs])
+    kernels = module.variants[number].kernels
     names, marks, executor = {kernel.name for kernel in kernels}, list[float](), module._executor
     assert executor is not None
-
-    def hook(function: Any, name: str, *_: Any) -> int:
-        if name in names:
-            executor.wait()
-            marks.append(time.perf_counter())
-        return 0
-
-    executor.machine["set_instrument"](hook)
+    executor.instrument(lambda name: marks.append(time.perf_counter()) if name in names else None)
     median_latency_ms(module, inputs, seconds=1)
     times = (
         np.diff(np.reshape(marks, (-1, len(kernels), 2)))[1:, :, 0] if kernels else np.empty((1, 0))

@@ -113,10 +113,12 @@ class CostModel:
                     is_own = (
                         record.device == self._device
                         and record.revision == schedule.template.revision
+                        and not record.is_hint
                     )
                     rows.append(row)
                     seconds.append(record.outcome.seconds)
-                    sources.append("" if is_own else f"{record.device}, {record.revision}")
+                    source = f"{record.device}, {record.revision}, {record.outcome.method}"
+                    sources.append("" if is_own else source)
         if len(rows) < _FEWEST_SAMPLES:
             return None
         table, origins = Features(records[0].template, np.array(rows)), np.array(sources)
@@ -130,10 +132,14 @@ class CostModel:
         return xgboost.train(_SETTINGS | QUIET | {"base_score": level}, data, _TREES)
 
     def _sample(self, records: Sequence[Record]) -> list[Record]:
-        """Take turns among the workloads, those of this device first."""
+        """Take turns among the workloads, those of this device first.
+
+        Hints about a workload give way to its first time of today's kind.
+        """
         groups: dict[tuple[Device, Workload], list[Record]] = defaultdict(list)
         for record in records:
             groups[record.device, record.workload].append(record)
+        groups = {g: [r for r in own if not r.is_hint] or own for g, own in groups.items()}
         order = sorted(groups, key=lambda g: (g[0] != self._device, repr(g[0]), g[1].key))
         own = [
             _spread(groups[each], 2 * _MOST_SAMPLES // min(len(groups), _MOST_WORKLOADS))

@@ -9,7 +9,7 @@ from math import inf, log2, prod
 
 from fusetune.core.device import Device, Gpu
 from fusetune.core.workload import Workload
-from fusetune.records.index import RecordIndex, ScheduleKey, rank
+from fusetune.records.index import RecordIndex, ScheduleKey
 from fusetune.records.record import Record
 from fusetune.search.task import Task
 from fusetune.search.validity import IMPOSSIBLE
@@ -53,12 +53,14 @@ class Donors:
             except IMPOSSIBLE:
                 continue
             if distance <= _FARTHEST and (is_twin or index is self._own):
-                trials = len(index.groups[workload, device])
+                records = index.groups[workload, device]
                 order = (
                     not is_twin,
                     index is not self._own,
                     distance,
-                    -trials,
+                    (workload, device) != (task.workload, task.device),
+                    all(each.is_hint for each in records),
+                    -len(records),
                     workload.key,
                     repr(device),
                 )
@@ -67,7 +69,7 @@ class Donors:
         for order, index, workload, device in sorted(found, key=lambda each: each[0]):
             newest = index.newest_revisions(workload, device)
             revisions = {name: newest[name] for name in names & newest.keys()}
-            for winner in rank(index.outcomes(workload, device, revisions))[:1]:
+            for winner in index.ranking(workload, device, revisions)[:1]:
                 return Donor(winner.key, not order[0])
         return None
 

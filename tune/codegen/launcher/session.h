@@ -1,0 +1,198 @@
+/* A module as it is loaded on one GPU: its memory, and a graph for each of its variants. */
+#include <pthread.h>
+#include <semaphore.h>
+#include <stdlib.h>
+#include <string.h>
+#include <tvm/ffi/extra/c_env_api.h>
+
+/* An arena that belongs to a graph of the caller's, which may be replayed at any time. */
+typedef struct Loan {
+  struct Loan* next;
+  CUdeviceptr arena;
+  size_t bytes;
+  cuuint64_t capture;
+  CUstream stream;
+  sem_t returned; /* Posted by the driver once that graph is gone. */
+} Loan;
+
+/* For each port, a bad index of the call in progress, and one of a call that did not wait.
+ * Each holds the port's `low` until a kernel puts a bad index there. */
+typedef struct {
+  long long own[PORTS], earlier[PORTS];
+} Reports;
+
+typedef struct {
+  int gpu, defers_checks;
+  CUcontext context;
+  pthread_mutex_t lock;
+  void* weights; /* An array of tensors, which keeps `addresses` valid. */
+  void* addresses[WEIGHTS + 1];
+  CUmodule code;
+  CUfunction transfer;
+  CUdeviceptr arena;
+  CUgraphExec graphs[VARIANTS]; /* None where the driver refused the capture. */
+  CUevent finished;             /* The end of the last call, after which the arena is free. */
+  CUevent checked;              /* The end of the last check of inputs. */
+  Reports *reports, *reports_on_gpu;
+  Loan* loans;
+} Session;
+
+/* Launches a variant's kernels one by one, through the host functions that TVM generated. */
+static int launch_singly(Session* session, const Variant* variant, CUdeviceptr arena,
+                         CUstream stream) {
+  void* callers_stream;
+  TRY(TVMFFIEnvSetStream(kDLCUDA, session->gpu, stream, &callers_stream));
+  int status = 0;
+  for (int i = 0; i < variant->calls && !status; i++) {
+    const Call* call = &calls[variant->first_call + i];
+    DLTensor tensors[call->count];
+    TVMFFIAny arguments[call->count], result = {0};
+    for (int j = 0; j < call->count; j++) {
+      const Buffer* buffer = &call->arguments[j];
+      void* data = buffer->weight == IN_ARENA ? (void*)(arena + buffer->offset)
+                                              : session->addresses[buffer->weight];
+      tensors[j] =
+          (DLTensor){data, {kDLCUDA, session->gpu}, buffer->rank, buffer->dtype, buffer->shape};
+      arguments[j] = (TVMFFIAny){.type_index = kTVMFFIDLTensorPtr, .v_ptr = &tensors[j]};
+    }
+    status = call->function(NULL, arguments, call->count, &result);
+  }
+  TVMFFIEnvSetStream(kDLCUDA, session->gpu, callers_stream, NULL);
+  return status;
+}
+
+static CUgraphExec try_capture(Session* session, const Variant* variant, CUstream stream) {
+  CUgraph graph = NULL;
+  CUgraphExec ready = NULL;
+  if (driver.cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_RELAXED)) return NULL;
+  void* error = NULL;
+  if (launch_singly(session, variant, session->arena, stream)) TVMFFIErrorMoveFromRaised(&error);
+  if (driver.cuStreamEndCapture(stream, &graph)) graph = NULL;
+  if (graph && !error && driver.cuGraphInstantiate(&ready, graph, 0)) ready = NULL;
+  if (graph) driver.cuGraphDestroy(graph);
+  TVMFFIObjectDecRef(error);
+  return ready;
+}
+
+/* TVM loads each kernel at its first launch. Should that spoil a capture, a plain run on zeros
+ * loads them all, or else shows what is wrong with them, before the second try. */
+static int capture_variants(Session* session, CUstream stream) {
+  for (int i = 0; i < VARIANTS; i++) {
+    if (!variants[i].calls || (session->graphs[i] = try_capture(session, &variants[i], stream)))
+      continue;
+    CUDA(cuMemsetD8Async, session->arena, 0, variants[i].arena_bytes, stream);
+    TRY(launch_singly(session, &variants[i], session->arena, stream));
+    CUDA(cuStreamSynchronize, stream);
+    session->graphs[i] = try_capture(session, &variants[i], stream);
+  }
+  return 0;
+}
+
+static int call_global(const char* name, TVMFFIAny* arguments, int count, TVMFFIAny* result) {
+  void* function;
+  TRY(TVMFFIFunctionGetGlobal(&(TVMFFIByteArray){name, strlen(name)}, &function));
+  int status = TVMFFIFunctionCall(function, arguments, count, result);
+  TVMFFIObjectDecRef(function);
+  return status;
+}
+
+static DLTensor* tensor_in(const TVMFFIAny* value) {
+  if (value->type_index == kTVMFFITensor) return (DLTensor*)(value->v_obj + 1);
+  return value->type_index == kTVMFFIDLTensorPtr ? value->v_ptr : NULL;
+}
+
+/* The weights are constants of TVM's machine, which has uploaded them. */
+static int find_weights(Session* session, TVMFFIAny machine) {
+  TVMFFIAny function = {0}, weights = {0};
+  TVMFFIAny query[] = {machine,
+                       {.type_index = kTVMFFIRawStr, .v_c_str = WEIGHTS_FUNCTION},
+                       {.type_index = kTVMFFIBool}};
+  TRY(call_global("ffi.ModuleGetFunction", query, 3, &function));
+  if (!function.v_obj) return fail(FORM, "fusetune_open takes this module's virtual machine");
+  int status = TVMFFIFunctionCall(function.v_obj, NULL, 0, &weights);
+  TVMFFIObjectDecRef(function.v_obj);
+  TRY(status);
+  session->weights = weights.v_obj;
+  for (int i = 0; i < WEIGHTS; i++) {
+    TVMFFIAny item[] = {weights, {.type_index = kTVMFFIInt, .v_int64 = i}}, weight = {0};
+    TRY(call_global("ffi.ArrayGetItem", item, 2, &weight));
+    const DLTensor tensor = *tensor_in(&weight);
+    TVMFFIObjectDecRef(weight.v_obj);
+    if (tensor.device.device_type != kDLCUDA || tensor.device.device_id != session->gpu)
+      return fail(FORM, "the virtual machine was not started on GPU %d", session->gpu);
+    session->addresses[i] = tensor.data;
+  }
+  return 0;
+}
+
+static int start(Session* session, TVMFFIAny machine) {
+  TRY(find_weights(session, machine));
+  CUDA(cuModuleLoadData, &session->code, fusetune_transfer_image);
+  CUDA(cuModuleGetFunction, &session->transfer, session->code, "transfer");
+  CUDA(cuMemAlloc, &session->arena, ARENA_BYTES);
+  CUDA(cuEventCreate, &session->finished, CU_EVENT_DISABLE_TIMING);
+  CUDA(cuEventCreate, &session->checked, CU_EVENT_DISABLE_TIMING);
+  CUdeviceptr mapped;
+  CUDA(cuMemHostAlloc, (void**)&session->reports, sizeof(Reports), CU_MEMHOSTALLOC_DEVICEMAP);
+  CUDA(cuMemHostGetDevicePointer, &mapped, session->reports, 0);
+  session->reports_on_gpu = (Reports*)mapped;
+  for (int i = 0; i < PORTS; i++)
+    session->reports->own[i] = session->reports->earlier[i] = ports[i].low;
+  CUstream stream;
+  CUDA(cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING);
+  int status = capture_variants(session, stream);
+  driver.cuStreamDestroy(stream);
+  return status;
+}
+
+static int is_returned(Loan* loan) {
+  int posts = 0;
+  sem_getvalue(&loan->returned, &posts);
+  return posts > 0;
+}
+
+/* Finds an arena for a call inside the caller's capture. Calls in one stream of it can share. */
+static int lend_arena(Session* session, size_t bytes, CUstream stream, cuuint64_t capture,
+                      CUgraph graph, CUdeviceptr* arena) {
+  Loan* spare = NULL;
+  for (Loan* loan = session->loans; loan; loan = loan->next) {
+    if (loan->bytes < bytes) continue;
+    if (loan->capture == capture && loan->stream == stream) return *arena = loan->arena, 0;
+    if (is_returned(loan)) spare = loan;
+  }
+  if (spare) {
+    *arena = spare->arena;
+    bytes = spare->bytes;
+  } else {
+    CUDA(cuMemAlloc, arena, bytes);
+    if (!(spare = calloc(1, sizeof(Loan)))) return fail(GPU, "the host is out of memory");
+    spare->next = session->loans;
+    session->loans = spare;
+  }
+  *spare = (Loan){spare->next, *arena, bytes, capture, stream};
+  sem_init(&spare->returned, 0, 0);
+  CUuserObject notice;
+  CUDA(cuUserObjectCreate, &notice, &spare->returned, (CUhostFn)(void*)sem_post, 1,
+       CU_USER_OBJECT_NO_DESTRUCTOR_SYNC);
+  CUDA(cuGraphRetainUserObject, graph, notice, 1, CU_GRAPH_USER_OBJECT_MOVE);
+  return 0;
+}
+
+/* Frees whatever `start` has made. After a fault these calls fail, and nothing is left to do. */
+static void stop(Session* session) {
+  if (session->finished) driver.cuEventSynchronize(session->finished);
+  for (int i = 0; i < VARIANTS; i++)
+    if (session->graphs[i]) driver.cuGraphExecDestroy(session->graphs[i]);
+  for (Loan *loan = session->loans, *next; loan; loan = next) {
+    next = loan->next;
+    driver.cuMemFree(loan->arena);
+    free(loan);
+  }
+  if (session->arena) driver.cuMemFree(session->arena);
+  if (session->reports) driver.cuMemFreeHost(session->reports);
+  if (session->finished) driver.cuEventDestroy(session->finished);
+  if (session->checked) driver.cuEventDestroy(session->checked);
+  if (session->code) driver.cuModuleUnload(session->code);
+  TVMFFIObjectDecRef(session->weights);
+  free(session);
+}

@@ -1,0 +1,61 @@
+"""Times two builds of one model against each other on a GPU, as a user would call them."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tvm
+
+from fusetune.core.arrays import Array
+from fusetune.runtime.cuda_context import start_cuda, working_on
+from fusetune.runtime.module import Module
+
+_ROUNDS, _MOST_LOST_ROUNDS = 9, 1
+"""Of two equal modules, one in fifty would win so many by luck."""
+_LEAST_GAIN = 0.02
+_TURN_SECONDS = 0.02
+
+
+@dataclass(frozen=True)
+class Race:
+    """`ratio` is the rival's time over the holder's."""
+
+    ratio: float
+    is_won: bool
+
+    @staticmethod
+    def judge(ratios: Sequence[float]) -> Race:
+        """The rival must be ahead in nearly every round, and by enough to matter."""
+        ratio, lost = statistics.median(ratios), sum(each >= 1 for each in ratios)
+        return Race(ratio, ratio <= 1 - _LEAST_GAIN and lost <= _MOST_LOST_ROUNDS)
+
+
+def race_modules(
+    holder: Module, rival: Module, inputs: Sequence[Mapping[str, Array]], gpu: int
+) -> Race:
+    """`inputs` has a set for each variant. The two take turns, and take turns at going first."""
+    device, ratios = start_cuda(gpu), []
+    with working_on(gpu):
+        resident = [{n: tvm.runtime.tensor(a, device) for n, a in own.items()} for own in inputs]
+    # The first round only warms both up.
+    for number in range(1 + _ROUNDS):
+        order = (holder, rival) if number % 2 else (rival, holder)
+        seconds = {each: sum(_turn(each, own) for own in resident) for each in order}
+        ratios.append(seconds[rival] / seconds[holder])
+    with working_on(gpu):
+        resident.clear()
+    return Race.judge(ratios[1:])
+
+
+def _turn(module: Module, inputs: Mapping[str, Any]) -> float:
+    times: list[float] = []
+    while sum(times) < _TURN_SECONDS:
+        start = time.perf_counter()
+        module.run(inputs)
+        module.synchronize()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)

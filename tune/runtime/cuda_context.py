@@ -1,0 +1,120 @@
+"""Starts CUDA for TVM, and keeps what TVM does to a thread's current device from the caller."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import tvm
+
+from fusetune.core import driver
+from fusetune.core.errors import FusetuneError
+from fusetune.core.installation import package_folder
+
+_CUDART = "libcudart.so.13"
+RELAXED_CAPTURE = 2
+"""The mode in which a thread may allocate and load code while a stream is being captured."""
+
+exclusive = threading.RLock()
+"""Held around what concerns a whole device, and around the capture that this would spoil."""
+_was_used = _is_forked = False
+
+
+def _note_fork() -> None:
+    global _is_forked
+    _is_forked = _was_used
+
+
+os.register_at_fork(after_in_child=_note_fork)
+
+
+@cache
+def _runtime() -> ctypes.CDLL:
+    """Return CUDA's runtime.
+
+    `import tvm` silently goes without CUDA unless that is on the loader's path, and pip does not
+    put it there.
+    """
+    if tvm.get_global_func("device_api.cuda", allow_missing=True) is None:
+        from_pip = (Path(folder, "nvidia/cu13/lib", _CUDART) for folder in sys.path)
+        try:
+            ctypes.CDLL(str(next((path for path in from_pip if path.exists()), _CUDART)))
+            ctypes.CDLL(str(package_folder("tvm") / "lib/libtvm_runtime_cuda.so"))
+        except OSError as error:
+            raise FusetuneError(
+                f"cannot load CUDA's runtime ({error}); pip install 'nvidia-cuda-runtime==13.*'"
+            ) from error
+    # As for TVM's own calls, the loader looks among the process's global symbols first.
+    process = ctypes.CDLL(None)
+    return process if hasattr(process, "cudaGetDevice") else ctypes.CDLL(_CUDART)
+
+
+def start_cuda(index: int = 0) -> Any:
+    """Return a GPU as TVM's device."""
+    _runtime()
+    return tvm.cuda(index)
+
+
+def is_forked() -> bool:
+    return _is_forked
+
+
+def check_process() -> None:
+    if _is_forked:
+        raise FusetuneError(
+            "CUDA does not work in a process that was forked after using it; start this one "
+            "with multiprocessing's 'spawn', or load modules only after the fork"
+        )
+
+
+def swap_context(context: ctypes.c_void_p) -> ctypes.c_void_p:
+    """Make a context the thread's, and return the one that was."""
+    previous = driver.handle("cuCtxGetCurrent")
+    if previous.value != context.value:
+        driver.call("cuCtxSetCurrent", context)
+    return previous
+
+
+def is_capturing(stream: int) -> bool:
+    """The default stream never is."""
+    if not stream:
+        return False
+    status = ctypes.c_int()
+    driver.call("cuStreamIsCapturing", ctypes.c_void_p(stream), ctypes.byref(status))
+    return bool(status.value)
+
+
+def current_device() -> int:
+    index = ctypes.c_int()
+    _runtime().cudaGetDevice(ctypes.byref(index))
+    return index.value
+
+
+@contextmanager
+def working_on(index: int) -> Iterator[None]:
+    """Enclose anything of TVM's that allocates, frees or launches: it sets the device for good.
+
+    One thread is inside at a time. A capture of the caller's goes on unharmed.
+    """
+    global _was_used
+    check_process()
+    _was_used = True
+    with exclusive:
+        device, mode = current_device(), ctypes.c_int(RELAXED_CAPTURE)
+        context = swap_context(driver.primary_context(index))
+        driver.call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
+        try:
+            yield
+        finally:
+            driver.call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
+            swap_context(context)
+            # A thread that had no context may be left with the runtime's memory of our device.
+            if current_device() != device:
+                _runtime().cudaSetDevice(device)
