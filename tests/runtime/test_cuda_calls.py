@@ -172,19 +172,11 @@ def test_two_threads_call_two_modules_while_a_third_loads_more(dense, lookup):
         list(results)
 
 
-def test_a_file_that_is_loaded_twice_survives_the_first_load(either_format):
+def test_a_file_that_is_loaded_twice_survives_the_later_load(either_format):
     first, second = either_format.load(), either_format.load()
-    either_format.check(first(*either_format.draw(0)), 0)
-    del first
+    del second
     gc.collect()
-    stream, inputs = Stream(), either_format.inputs(2)
-    either_format.check(second(*inputs), 2)
-    if either_format.path != FORMAT_1:
-        with stream.capture() as graph:
-            output = second(*inputs)
-        stream.replay(graph)
-        stream.wait()
-        either_format.check(output, 2)
+    either_format.check(first(*either_format.inputs(2)), 2)
 
 
 def test_a_call_stands_inside_the_callers_capture(dense):

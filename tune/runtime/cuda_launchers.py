@@ -22,7 +22,7 @@ from fusetune.runtime.library import open_library, start_machine
 
 class _Library:
     """A file's code. All loads of one file must share it: the loader maps a file only once, and its
-    host functions remember the kernels of the first load that ran them.
+    host functions would look for their kernels in the last load, even once that is gone.
     """
 
     def __init__(self, file: BinaryIO) -> None:
