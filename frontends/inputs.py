@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from fusetune.core.arrays import DTYPES, Array
+from fusetune.core.arrays import DTYPES, Array, from_torch
 from fusetune.core.errors import UsageError
+from fusetune.core.nested import is_nested
 
 _SIZE = "0*[1-9][0-9]{0,17}"
 
@@ -23,7 +24,8 @@ DimOption = str | Iterable[str] | Mapping[str, int | Iterable[int]]
 class InputHint:
     """One input as the user described it. `name` is None for an example given by position.
 
-    A size may be the name of an axis. With no `shape`, the input is the plain Python `value`.
+    A size may be the name of an axis. With no `shape`, the input is the plain Python `value`,
+    which may be a list, tuple or dict with arrays in it.
     One that `is_default` comes with the model, and yields to what the user says.
     """
 
@@ -105,15 +107,15 @@ def parse_input(text: str, axes: Collection[str] = ()) -> InputHint:
 def collect_hints(examples: Any) -> tuple[InputHint, ...]:
     """Read example inputs: an array, a tuple or a dict."""
     if isinstance(examples, Mapping):
-        return tuple(_example(str(name), value) for name, value in examples.items())
+        return tuple(example_hint(str(name), value) for name, value in examples.items())
     if isinstance(examples, tuple | list):
-        return tuple(_example(None, value) for value in examples)
-    return () if examples is None else (_example(None, examples),)
+        return tuple(example_hint(None, value) for value in examples)
+    return () if examples is None else (example_hint(None, examples),)
 
 
-def _example(name: str | None, value: Any) -> InputHint:
+def example_hint(name: str | None, value: Any) -> InputHint:
     label = f"example input {name!r}" if name else "an example input"
-    if value is None or type(value) in (bool, int, float, str):
+    if value is None or type(value) in (bool, int, float, str) or is_nested(value):
         return InputHint(name, None, value=value)
     is_torch = hasattr(value, "detach")
     if not is_torch and not isinstance(value, np.ndarray | np.generic):
@@ -121,5 +123,5 @@ def _example(name: str | None, value: Any) -> InputHint:
     dtype = str(value.dtype).removeprefix("torch.") if is_torch else value.dtype.name
     if dtype not in DTYPES:
         raise UsageError(f"{label} has dtype {value.dtype}; use one of {', '.join(DTYPES)}")
-    array = np.array(value.detach().cpu().numpy() if is_torch else value, dtype)
+    array = np.array(from_torch(value.cpu()) if is_torch else value, dtype)
     return InputHint(name, array.shape, dtype, array)

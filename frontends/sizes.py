@@ -11,6 +11,7 @@ from math import prod
 from fusetune.core.arrays import Array
 from fusetune.core.errors import FusetuneError, UsageError
 from fusetune.core.manifest import TensorSpec
+from fusetune.core.nested import Keys, is_nested
 from fusetune.frontends.inputs import Given, InputHint
 
 _MOST_VARIANTS = 64
@@ -25,6 +26,7 @@ class Declared:
     name: str
     shape: Sizes | None = None
     dtype: str | None = None
+    path: Keys = ()
 
 
 @dataclass(frozen=True)
@@ -76,8 +78,7 @@ def fix_sizes(
     for choice in product(*given.dims.values()):
         sizes = settled | dict(zip(given.dims, choice, strict=True))
         specs = tuple(
-            TensorSpec(e.name, tuple(sizes.get(n, n) for n in e.shape), e.dtype or "float32")  # type: ignore
-            for e in inputs
+            TensorSpec(e.name, _fixed(e, sizes), e.dtype or "float32", path=e.path) for e in inputs
         )
         fits = all(examples[s.name].shape == s.shape for s in specs if s.name in examples)
         sizings.append(Sizing({n: sizes[n] for n in named}, specs, examples if fits else {}))
@@ -86,6 +87,10 @@ def fix_sizes(
         shapes = {name: each.shape for name, each in examples.items()}
         raise UsageError(f"the example inputs, {shapes}, fit none of the sizes that are asked for")
     return sizings
+
+
+def _fixed(declared: Declared, sizes: Mapping[str, int]) -> tuple[int, ...]:
+    return tuple(n if isinstance(n, int) else sizes[str(n)] for n in declared.shape or ())
 
 
 def _described(
@@ -100,7 +105,8 @@ def _described(
             dtype = dtype or hint.dtype
             continue
         if hint.shape is None:
-            raise UsageError(f"example input {name!r} is {hint.value!r}, and not an array")
+            shown = f"a {type(hint.value).__name__}" if is_nested(hint.value) else repr(hint.value)
+            raise UsageError(f"example input {name!r} is {shown}, and not an array")
         if dtype and hint.dtype not in (None, dtype):
             raise FusetuneError(f"input {name!r} is {dtype}, but was given as {hint.dtype}")
         pairs = list(zip(hint.shape if shape is None else shape, hint.shape, strict=False))

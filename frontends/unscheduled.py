@@ -11,7 +11,7 @@ import tvm
 import tvm_ffi
 from tvm import relax
 
-from fusetune.core.arrays import Array, aligned
+from fusetune.core.arrays import Array, aligned, as_stored, from_stored
 from fusetune.frontends.numpy_products import with_numpy_products
 
 
@@ -44,4 +44,5 @@ class UnscheduledReference:
         return run_unscheduled(self._module)
 
     def __call__(self, inputs: Mapping[str, Array]) -> list[Array]:
-        return self._run([inputs[name] for name in self._inputs])[: self._outputs]
+        results = self._run([as_stored(inputs[name]) for name in self._inputs])
+        return list(map(from_stored, results[: self._outputs]))

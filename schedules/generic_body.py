@@ -20,7 +20,7 @@ from fusetune.schedules.statements import parameter
 def define_operators(module: tvm.IRModule) -> tvm.IRModule:
     """Replace each Relax operator by a call of TIR."""
     with tvm.target.Target("llvm"):
-        return relax.transform.LegalizeOps()(relax.backend.DispatchSortScan()(module))
+        return relax.transform.LegalizeOps()(module)
 
 
 def merge_calls(module: tvm.IRModule) -> tvm.tirx.PrimFunc:

@@ -59,12 +59,15 @@ def make_module(
         )
 
     def variant(number: int, model: Model, graph: FusedGraph) -> Variant:
-        results = zip(model.output_names, graph.results, strict=False)
+        results = zip(model.output_names, graph.results, model.traced.forms, strict=False)
         return Variant(
             function=function_name(number),
             sizes=model.sizing.sizes,
             inputs=model.inputs,
-            outputs=tuple(TensorSpec(name, each.shape, each.dtype) for name, each in results),
+            outputs=tuple(
+                TensorSpec(name, result.shape, form.dtype, length_axis=form.length_axis)
+                for name, result, form in results
+            ),
             kernels=tuple(map(kernel, graph.calls)),
             checks=model.traced.checks,
         )

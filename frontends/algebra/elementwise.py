@@ -129,7 +129,9 @@ def log1p(x: Tensor) -> Tensor:
     def define(a: Any) -> Any:
         return te.compute(a.shape, lambda *i: tirx.log1p(a(*i)))
 
-    return _on_floats(np.log1p, lambda _: emit_kernel("log_one_plus", define, x).expr, x)
+    return _on_floats(
+        np.log1p, lambda _: emit_kernel("log_one_plus", define, x, is_elementwise=True).expr, x
+    )
 
 
 def expm1(x: Tensor) -> Tensor:
@@ -196,7 +198,7 @@ def remainder(a: Tensor, b: Operand) -> Tensor:
 
 
 def widened(x: Tensor) -> Tensor:
-    """float16 is computed in float32, for which the kernels are tuned."""
+    """Half precision is computed in float32, for which the kernels are tuned."""
     if x.dtype not in ("float16", "bfloat16"):
         return x
     CURRENT.get().widened = True

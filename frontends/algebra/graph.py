@@ -10,24 +10,35 @@ import numpy as np
 import tvm
 from tvm import relax, te, tirx
 
-from fusetune.core.arrays import Array
+from fusetune.core.arrays import Array, stored_dtype
 from fusetune.core.manifest import Check, TensorSpec
+from fusetune.frontends.algebra.halves import round_before_jumps
 from fusetune.frontends.algebra.index_ranges import example_ranges, settle_inputs
+from fusetune.frontends.algebra.lengths import filled, packed
 from fusetune.frontends.algebra.shapes import concat
 from fusetune.frontends.algebra.tensor import Tensor, emit_kernel
 from fusetune.frontends.algebra.trace import CURRENT, Trace, translating
 
 
 @dataclass(frozen=True)
-class Traced:
-    """`main` returns the outputs, and if there are `checks`, one more tensor for them.
+class OutputForm:
+    """What Relax's type does not tell of an output. The fields are as in a TensorSpec."""
 
-    `widened` tells that the source computes in float16, and so is less exact than the module.
-    `weights` and `layers` are as in `Trace`.
+    dtype: str
+    length_axis: int | None
+
+
+@dataclass(frozen=True)
+class Traced:
+    """`main` returns the outputs, then their lengths and their `checks`, as a Variant has them.
+
+    `widened` tells that the source computes in half precision, so that the module is the more
+    exact. `weights` and `layers` are as in `Trace`.
     """
 
     module: tvm.IRModule
     inputs: tuple[TensorSpec, ...]
+    forms: tuple[OutputForm, ...]
     checks: tuple[Check, ...]
     widened: bool
     weights: Mapping[str, Array]
@@ -35,7 +46,7 @@ class Traced:
 
     @property
     def outputs(self) -> int:
-        return len(self.module["main"].ret_ty.fields) - bool(self.checks)
+        return len(self.forms)
 
 
 def trace_graph(
@@ -47,14 +58,21 @@ def trace_graph(
         params, tensors = [], []
         for number, spec in enumerate(inputs):
             with translating(f"the input {spec.name!r}"):
-                ty = relax.TensorType(list(spec.shape), spec.dtype)
+                ty = relax.TensorType(list(spec.shape), stored_dtype(spec.dtype))
                 params.append(relax.Var(f"input{number}", ty))
-                tensors.append(_input(params[-1], number))
-        outputs = list(translate(tensors))
+                tensors.append(_input(params[-1], number, spec.dtype))
+        given = translate(tensors)
+        with translating("the outputs"):
+            outputs = [packed(each) if each.live else each for each in given]
+            forms = tuple(OutputForm(x.dtype, x.live.axis if x.live else None) for x in given)
+            if counts := [each.live.count.reshape([1]) for each in given if each.live]:
+                outputs.append(concat(counts, 0))
         specs, left = settle_inputs(inputs, trace.requirements)
         ranges = example_ranges(trace.bindings, trace.requirements)
         if left:
-            outputs.append(concat([emit_kernel("extremes", _extremes, r.values) for r in left], 0))
+            checked = (filled(each.values, each.low) for each in left)
+            outputs.append(concat([emit_kernel("extremes", _extremes, x) for x in checked], 0))
+        round_before_jumps()
         with translating("the outputs"):
             result = trace.builder.normalize(relax.Tuple([each.expr for each in outputs]))
     finally:
@@ -66,6 +84,7 @@ def trace_graph(
     return Traced(
         module,
         tuple(replace(s, example_range=ranges.get(p)) for s, p in zip(specs, params, strict=True)),
+        forms,
         tuple(Check(each.subject, each.low, each.high) for each in left),
         trace.widened,
         trace.weights,
@@ -73,8 +92,9 @@ def trace_graph(
     )
 
 
-def _input(param: Any, number: int) -> Tensor:
+def _input(param: Any, number: int, dtype: str) -> Tensor:
     tensor = Tensor(param)
+    tensor.dtype = dtype
     if "int" in tensor.dtype:
         tensor.origin = number, np.arange(tensor.size).reshape(tensor.shape)
     return tensor

@@ -11,6 +11,7 @@ import numpy as np
 import tvm
 
 from fusetune.core.manifest import TensorSpec
+from fusetune.frontends.algebra.live import op_name
 from fusetune.frontends.algebra.trace import Requirement
 
 Range = tuple[int, int]
@@ -69,7 +70,9 @@ def example_ranges(
 
 
 def _operand_ranges(call: Any, low: int, high: int) -> list[tuple[Any, Range]]:
-    op, args = call.op.name.rpartition(".")[2], list(call.args)
+    op, args = op_name(call), list(call.args)
+    if op == "call_tir" and args[0].name_hint.startswith("cumsum"):
+        op, args = "cumsum", list(args[1].fields)
     if op in ("add", "subtract", "multiply"):
         constants = [isinstance(each, tvm.ir.GenericConst) for each in args]
         if not any(constants):

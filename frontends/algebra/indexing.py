@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from tvm import relax, te, tirx
 
+from fusetune.frontends.algebra.elementwise import less, where
 from fusetune.frontends.algebra.tensor import Tensor, arrays_of, check_shape, emit, emit_kernel
 from fusetune.frontends.algebra.trace import CURRENT, Requirement
 
@@ -33,6 +34,11 @@ def require_indices(indices: Tensor, length: int, *, from_end: bool = True) -> N
 
 
 def take(table: Tensor, indices: Tensor, axis: int, *, from_end: bool = True) -> Tensor:
+    if (live := table.live) and live.axis == table.axis(axis):
+        indices, table = indices.astype("int64"), table.relabelled(None)
+        indices = where(less(indices, 0), indices + live.count, indices) if from_end else indices
+        # An index from `count` on is made one that no axis has.
+        indices, from_end = where(less(indices, live.count), indices, -1), False
     require_indices(indices, table.shape[table.axis(axis)], from_end=from_end)
     return look_up(table, indices, axis, "wrap" if from_end else "clip")
 
@@ -93,7 +99,14 @@ def _rows(data: Tensor, coordinates: Sequence[Tensor], from_end: bool) -> tuple[
     elif (arrays := arrays_of(coordinates)) is not None:
         rows = Tensor(np.ravel_multi_index(arrays, lengths, mode="wrap"))
     else:
-        rows = emit_kernel("flat_index", _linear_index, *coordinates, lengths=lengths, shape=shape)
+        rows = emit_kernel(
+            "flat_index",
+            _linear_index,
+            *coordinates,
+            is_elementwise=True,
+            lengths=lengths,
+            shape=shape,
+        )
     return data.reshape((prod(lengths), *data.shape[count:])), rows
 
 

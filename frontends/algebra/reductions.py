@@ -1,4 +1,4 @@
-"""Reductions, scans and sorts."""
+"""Reductions, and the places of extreme values."""
 
 from __future__ import annotations
 
@@ -10,14 +10,17 @@ import numpy as np
 from tvm import relax, te, tirx
 
 from fusetune.frontends.algebra import elementwise as el
+from fusetune.frontends.algebra.lengths import filled
 from fusetune.frontends.algebra.shapes import flip, squeeze
-from fusetune.frontends.algebra.tensor import Tensor, emit, emit_kernel, emit_several
+from fusetune.frontends.algebra.tensor import Tensor, emit, emit_kernel
 
 
 def reduce(op: str, x: Tensor, axes: Iterable[int] | None, keep: bool) -> Tensor:
     """`op` is `sum`, `prod`, `mean`, `max` or `min`. None stands for all axes, and [] for none."""
     chosen = sorted(range(x.rank) if axes is None else {*map(x.axis, axes)})
     count = math.prod(x.shape[axis] for axis in chosen)
+    if x.live and x.live.axis in chosen:
+        return _reduce_live(op, x, chosen, keep)
     if count == 1:
         return x if keep else squeeze(x, chosen)
     if x.dtype == "bool":
@@ -33,21 +36,42 @@ def reduce(op: str, x: Tensor, axes: Iterable[int] | None, keep: bool) -> Tensor
         return result
     options: dict[str, Any] = {"dtype": "float64" if x.is_float else x.dtype}
     if op in ("max", "min"):
-        limits = (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max) if not x.is_float else None
-        options = {"initial": (limits or (-math.inf, math.inf))[op == "min"]}
+        options = {"initial": _identity(op, x.dtype)}
     return Tensor(getattr(np, op)(x.array, tuple(chosen), keepdims=keep, **options)).astype(x.dtype)
+
+
+def _identity(op: str, dtype: str) -> Any:
+    if op in ("max", "min") and "int" in dtype:
+        return np.iinfo(dtype).max if op == "min" else np.iinfo(dtype).min
+    lowest = 0 if dtype == "bool" else -math.inf
+    return {"sum": 0, "mean": 0, "prod": 1, "max": lowest, "min": math.inf}[op]
+
+
+def _reduce_live(op: str, x: Tensor, axes: list[int], keep: bool) -> Tensor:
+    """The padding is filled with what leaves the result as it is."""
+    result = reduce("sum" if op == "mean" else op, filled(x, _identity(op, x.dtype)), axes, keep)
+    return el.divide(result, _count(x, axes)) if op == "mean" else result
+
+
+def _count(x: Tensor, axes: list[int]) -> Tensor:
+    """Return how many elements a reduction over `axes` takes in."""
+    whole = math.prod(x.shape[axis] for axis in axes)
+    if x.live and x.live.axis in axes:
+        count: Tensor = x.live.count
+        return (count * (whole // x.shape[x.live.axis])).astype(x.dtype)
+    return x.like(whole)
 
 
 def variance(x: Tensor, axes: Iterable[int] | None, keep: bool, correction: float = 0) -> Tensor:
     chosen = sorted(range(x.rank) if axes is None else {*map(x.axis, axes)})
-    count = math.prod(x.shape[axis] for axis in chosen)
-    if x.dtype == "float32" and x.array is None and chosen:
+    if x.dtype == "float32" and x.array is None and chosen and not x.live:
         biased = emit(relax.op.variance(x.expr, chosen, keep))
     else:
         biased = reduce("mean", el.square(x - reduce("mean", x, chosen, True)), chosen, keep)
     if not correction:
         return biased
-    return biased * count / max(count - correction, 0)
+    count = _count(x, chosen)
+    return biased * count / el.maximum(count - correction, 0)
 
 
 def log_sum_exp(x: Tensor, axes: Iterable[int] | None, keep: bool) -> Tensor:
@@ -87,6 +111,11 @@ def _arg_extremum(x: Any, *, axis: int, largest: bool) -> Any:
 def arg_extremum(x: Tensor, axis: int, keep: bool, *, largest: bool, last: bool = False) -> Tensor:
     """Return where the first extreme value is, or the `last`. A NaN is the most extreme."""
     axis = x.axis(axis)
+    if x.live and not last:
+        whole = filled(x, _identity("max" if largest else "min", x.dtype))
+        found = arg_extremum(whole, axis, True, largest=largest)
+        found = found if x.live.axis == axis else found.relabelled(x.live)
+        return found if keep else squeeze(found, [axis])
     if last:
         return -arg_extremum(flip(x, [axis]), axis, keep, largest=largest) + (x.shape[axis] - 1)
     if x.array is not None:
@@ -96,26 +125,3 @@ def arg_extremum(x: Tensor, axis: int, keep: bool, *, largest: bool, last: bool 
     result = emit_kernel(name, _arg_extremum, x, axis=axis, largest=largest)
     result.below = x.shape[axis]
     return result if keep else squeeze(result, [axis])
-
-
-def scan(op: str, x: Tensor, axis: int, *, exclusive: bool = False) -> Tensor:
-    """`op` is `cumsum` or `cumprod`."""
-    axis = x.axis(axis)
-    if x.array is None or (exclusive and x.size):
-        return emit(getattr(relax.op, op)(x.expr, axis, x.dtype, exclusive))
-    return Tensor(getattr(np, op)(x.array, axis, x.dtype))
-
-
-def top_k(x: Tensor, count: int, axis: int, *, largest: bool) -> list[Tensor]:
-    """Return the values in order, and their indices. Of equal ones, the earlier comes first."""
-    axis = x.axis(axis)
-    if not 0 <= count <= x.shape[axis]:
-        raise ValueError(f"it asks for {count} of {x.shape[axis]} elements")
-    if not count or not x.size:
-        none = x.slice(axis, 0, count)
-        return [none, none.astype("int64")]
-    # TVM's sort knows only the wider types.
-    keys = x if x.is_float or x.dtype == "int32" else x.astype("int64")
-    values, indices = emit_several(relax.op.topk(keys.expr, count, axis, "both", largest, "int64"))
-    indices.below = x.shape[axis]
-    return [values.astype(x.dtype), indices]

@@ -13,9 +13,11 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from fusetune.core.arrays import DTYPES, Array
+from fusetune.core.arrays import DTYPES, Array, as_stored
 from fusetune.core.view import Shape
-from fusetune.frontends.algebra.trace import CURRENT
+from fusetune.frontends.algebra import bfloat16
+from fusetune.frontends.algebra.live import MIXES, Live, follow
+from fusetune.frontends.algebra.trace import CURRENT, Requirement
 
 MOST_ELEMENTS = 2**32
 MOST_AXES = 32
@@ -38,6 +40,8 @@ class Tensor:
     Two facts about integers survive every rearrangement, and save checking them as indices:
     `origin` is a model input's number with the position in it of each element, and `below` is a
     bound that the values, none negative, cannot reach.
+
+    A tensor of bfloat16 is only ever an input or an output, and is uint16 to Relax.
     """
 
     origin: tuple[int, Array] | None = None
@@ -67,7 +71,24 @@ class Tensor:
         if self.dtype not in DTYPES:
             raise ValueError(f"tensors of {self.dtype} are not supported")
         # relax.const would narrow a 64-bit array to 32 bits.
-        return relax.const(tvm.runtime.tensor(np.asarray(self.array, order="C")))
+        return relax.const(tvm.runtime.tensor(as_stored(np.asarray(self.array, order="C"))))
+
+    @property
+    def live(self) -> Live | None:
+        """The axis whose length depends on the inputs' values, if there is one."""
+        trace = CURRENT.get(None)
+        return trace.live.get(self.expr) if trace and trace.live and self.array is None else None
+
+    def relabelled(self, live: Live | None) -> Tensor:
+        """Return the same elements with another live axis, or with none."""
+        if live is self.live:
+            return self
+        trace = CURRENT.get()
+        result = Tensor(trace.bind(relax.op.reshape(self.expr, relax.ShapeExpr(list(self.shape)))))
+        result.dtype, result.below = self.dtype, self.below
+        if live:
+            trace.live[result.expr] = live
+        return result
 
     @property
     def rank(self) -> int:
@@ -112,6 +133,14 @@ class Tensor:
                 return Tensor(self.array.astype(dtype))
         if dtype not in DTYPES:
             raise ValueError(f"tensors of {dtype} are not supported")
+        if self.dtype == "bfloat16":
+            wide = emit_kernel("from_bfloat16", bfloat16.widen, self, is_elementwise=True)
+            return wide.astype(dtype)
+        if dtype == "bfloat16":
+            wide = self.astype("float32")
+            result = emit_kernel("to_bfloat16", bfloat16.narrow, wide, is_elementwise=True)
+            result.dtype = dtype
+            return result
         result = emit(relax.op.astype(self.expr, dtype))
         if "int" in dtype and np.can_cast(self.dtype, dtype):
             result.origin, result.below = self.origin, 2 if self.dtype == "bool" else self.below
@@ -161,6 +190,8 @@ class Tensor:
         """The bounds mean what they do in Python."""
         axis = self.axis(axis)
         length = self.shape[axis]
+        if self.live and self.live.axis == axis:
+            return self._live_start(self.live, start, stop, step)
         kept = range(length)[start:stop:step]
         if kept == range(length):
             return self
@@ -173,6 +204,16 @@ class Tensor:
             lambda a: a[(*[np.s_[:]] * axis, np.s_[kept.start : end : step])],
             lambda x: relax.op.strided_slice(x, [axis], [kept.start], [end], [step]),
         )
+
+    def _live_start(self, live: Live, start: int | None, stop: int | None, step: int) -> Tensor:
+        """Of a live axis, only the first entries are at a known place."""
+        if start or step != 1 or (stop or 0) < 0:
+            raise ValueError(MIXES)
+        if stop is None or stop >= self.shape[live.axis]:
+            return self
+        kept = self.relabelled(None).slice(live.axis, 0, stop and max(stop, 2))
+        count = combine(np.minimum, relax.op.minimum, live.count, stop)
+        return kept.relabelled(Live(live.axis, count)) if stop else kept
 
     def __add__(self, other: Tensor | Number) -> Tensor:
         for result, bias in ((self, other), (other, self)):
@@ -197,8 +238,21 @@ class Tensor:
         return combine(np.negative, relax.op.negative, self)
 
 
-def emit(call: Any) -> Tensor:
-    return Tensor(CURRENT.get().bind(call))
+def emit(call: Any, *, is_elementwise: bool = False) -> Tensor:
+    return Tensor(_bind(call, is_elementwise))
+
+
+def _bind(call: Any, is_elementwise: bool = False) -> Any:
+    """Operands with live axes must agree on their lengths, which only a call can tell."""
+    trace = CURRENT.get()
+    var = trace.bind(call)
+    if trace.live and isinstance(call, tvm.ir.Call):
+        for live in follow(call, var, trace.live, is_elementwise):
+            first = trace.live.setdefault(var, live)
+            if live.count is not first.count:
+                subject = f"the differences in length between the operands of {trace.label}"
+                trace.requirements.append(Requirement(live.count - first.count, 0, 1, subject))
+    return var
 
 
 def layer_result(result: Tensor, weights: Tensor, channels: int) -> Tensor:
@@ -210,11 +264,17 @@ def layer_result(result: Tensor, weights: Tensor, channels: int) -> Tensor:
 
 
 def emit_several(call: Any) -> list[Tensor]:
-    var = CURRENT.get().bind(call)
+    var = _bind(call)
     return [emit(relax.TupleGetItem(var, i)) for i in range(len(var.ty.fields))]
 
 
-def emit_kernel(name: str, define: Callable[..., Any], *operands: Tensor, **attrs: Any) -> Tensor:
+def emit_kernel(
+    name: str,
+    define: Callable[..., Any],
+    *operands: Tensor,
+    is_elementwise: bool = False,
+    **attrs: Any,
+) -> Tensor:
     """Emit an operator that Relax lacks, from its tensor expression `define(*operands, **attrs)`.
 
     Records know it by `name` and `attrs`, and so outlive a change in how TVM prints it.
@@ -225,7 +285,8 @@ def emit_kernel(name: str, define: Callable[..., Any], *operands: Tensor, **attr
             *(each.expr for each in operands),
             primfunc_name_hint=name,
             primfunc_attrs={"fusetune.operator": json.dumps({"op": name, "attrs": attrs})},
-        )
+        ),
+        is_elementwise=is_elementwise,
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -12,6 +13,7 @@ from tvm import relax
 
 from fusetune.core.arrays import Array
 from fusetune.core.errors import FusetuneError, summarize
+from fusetune.frontends.algebra.live import Live
 
 if TYPE_CHECKING:
     from fusetune.frontends.algebra.tensor import Tensor
@@ -40,11 +42,17 @@ class Trace:
         self.layers: list[tuple[Array, int | None]] = []
         """Each layer's weights, with their axis of output channels. A bias has None."""
         self.widened = False
-        """Whether something that the source computes in float16 is computed in float32."""
+        """Whether something that the source computes in half precision is computed in float32."""
+        self.halves: dict[Any, str] = {}
+        self.jumps: set[Any] = set()
+        """These two are for halves.py."""
+        self.live: dict[Any, Live] = {}
+        """The values with an axis whose length depends on the inputs' values."""
+        self._numbers = itertools.count()
 
     def bind(self, expr: Any) -> Any:
         typed = self.builder.normalize(expr)
-        var = relax.Var(f"v{len(self.bindings)}", typed.ty)
+        var = relax.Var(f"v{next(self._numbers)}", typed.ty)
         self.bindings[var] = typed
         return var
 

@@ -16,8 +16,10 @@ from fusetune.frontends.algebra import elementwise as el
 from fusetune.frontends.algebra import reductions
 from fusetune.frontends.algebra.converters import Converter
 from fusetune.frontends.algebra.indexing import positions
+from fusetune.frontends.algebra.ordering import top_k
 from fusetune.frontends.algebra.products import einsum, matmul, scaled
 from fusetune.frontends.algebra.reductions import reduce
+from fusetune.frontends.algebra.scans import scan
 from fusetune.frontends.algebra.shapes import along, flip, repeat
 from fusetune.frontends.algebra.tensor import Tensor, integer, integers
 from fusetune.frontends.onnx.node import Node, dtype_name
@@ -110,14 +112,14 @@ def _hardmax(x: Tensor, axis: int) -> Tensor:
 def _scan(op: str, x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
     number = integer(axis, "axis")
     flipped = [number] if reverse else []
-    return flip(reductions.scan(op, flip(x, flipped), number, exclusive=bool(exclusive)), flipped)
+    return flip(scan(op, flip(x, flipped), number, exclusive=bool(exclusive)), flipped)
 
 
 def _top_k(
     x: Tensor, k: Any, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> Sequence[Tensor]:
     """Where no order is asked for, a sorted one serves."""
-    return reductions.top_k(x, integer(k, "k"), axis, largest=bool(largest))
+    return top_k(x, integer(k, "k"), axis, largest=bool(largest))
 
 
 def _per_element(values: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:

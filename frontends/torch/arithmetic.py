@@ -15,8 +15,10 @@ from fusetune.frontends.algebra import activations as act
 from fusetune.frontends.algebra import elementwise as el
 from fusetune.frontends.algebra import reductions
 from fusetune.frontends.algebra.converters import Converter, convert
+from fusetune.frontends.algebra.ordering import top_k
 from fusetune.frontends.algebra.products import linear, matmul, scaled
 from fusetune.frontends.algebra.reductions import reduce
+from fusetune.frontends.algebra.scans import scan
 from fusetune.frontends.algebra.tensor import Tensor, combine
 from fusetune.frontends.algebra.trace import CURRENT, Requirement
 from fusetune.frontends.torch.node import Node, as_tensor, computed_in, with_an_axis
@@ -119,7 +121,7 @@ def _top_k(
     x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True, *, node: Node
 ) -> list[Tensor]:
     """Where no order is asked for, a sorted one serves."""
-    results = reductions.top_k(with_an_axis(x), k, dim, largest=largest)
+    results = top_k(with_an_axis(x), k, dim, largest=largest)
     return [each.reshape(node.shape) for each in results]
 
 
@@ -130,7 +132,7 @@ def _sort(
 
 
 def _scan(op: str, x: Tensor, dim: int) -> Tensor:
-    return reductions.scan(op, with_an_axis(x), dim).reshape(x.shape)
+    return scan(op, with_an_axis(x), dim).reshape(x.shape)
 
 
 def _softmax(log: bool, x: Tensor, dim: int, half_to_float: bool = False) -> Tensor:

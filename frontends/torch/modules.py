@@ -7,8 +7,8 @@ import inspect
 import io
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stderr
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import redirect_stderr
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,33 +18,44 @@ import numpy as np
 import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from fusetune.core.arrays import Array, random_array
+from fusetune.core.arrays import Array, from_torch, random_array, to_torch
 from fusetune.core.errors import FusetuneError, data_dependent, summarize
+from fusetune.core.nested import Keys, is_nested, leaves, mapped
 from fusetune.frontends.algebra.graph import trace_graph
-from fusetune.frontends.inputs import Given, InputHint
+from fusetune.frontends.inputs import Given, InputHint, example_hint
 from fusetune.frontends.model import Model, NamedReference
 from fusetune.frontends.sizes import Declared, Sizing, fix_sizes, match_hints
+from fusetune.frontends.torch.evaluation import evaluating
 from fusetune.frontends.torch.outputs import named_outputs
 from fusetune.frontends.torch.translate import WRAPPED, decompose, translate
 
 
 class _Flat(torch.nn.Module):
-    """Takes the tensors of `names` in order, and returns a tuple. `fixed` are the rest."""
+    """Takes a tensor for each of `paths`, and returns a tuple. `arguments` are all of forward's."""
 
     def __init__(
-        self, module: torch.nn.Module, order: Sequence[str], positional: int, fixed: dict[str, Any]
+        self,
+        module: torch.nn.Module,
+        arguments: Mapping[str, Any],
+        positional: int,
+        paths: Sequence[Keys],
     ) -> None:
         super().__init__()
         self.add_module(WRAPPED, module)
-        self.names = [name for name in order if name not in fixed]
-        self._positional, self._fixed = order[:positional], fixed
+        self._positional = list(arguments)[:positional]
+
+        def placed(tensors: Sequence[torch.Tensor]) -> dict[str, Any]:
+            given = dict(zip(paths, tensors, strict=True))
+            return {name: mapped(given.get, value, (name,)) for name, value in arguments.items()}
+
+        self._placed = placed
         # torch.export undoes what `forward` does to attributes, but cannot see into a closure.
         outputs: list[str] = []
         self.note_outputs = outputs.extend
         self.output_names: Callable[[], tuple[str, ...]] = lambda: tuple(dict.fromkeys(outputs))
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        named = dict(zip(self.names, tensors, strict=True)) | self._fixed
+        named = self._placed(tensors)
         args = [named.pop(name) for name in self._positional]
         outputs = named_outputs(getattr(self, WRAPPED)(*args, **named))
         self.note_outputs(outputs)
@@ -56,8 +67,12 @@ def import_module(
 ) -> list[Model]:
     """`usual` are the sizes of named axes that the user leaves open."""
     parameters = list(inspect.signature(module.forward).parameters.values())
-    names, must_be_positional = _input_names(parameters, given.hints)
-    matched = match_hints(given.hints, names)
+    parts = _parts(parameters, given.hints)
+    part_names = {hint.name for hint in parts.values()}
+    hints = [hint for hint in given.hints if hint.name not in part_names]
+    about_parts = [hint for hint in given.hints if hint.name in part_names]
+    names, must_be_positional = _input_names(parameters, hints)
+    matched = match_hints(hints, names)
     required = [p.name for p in parameters if p.default is p.empty and p.name in names]
     if missing := [name for name in required if name not in matched] or (not matched and ["NAME"]):
         flags = " ".join(f"--input {name}=SHAPE" for name in missing)
@@ -69,11 +84,20 @@ def import_module(
     if any(each.device.type != "cpu" for each in (*module.parameters(), *module.buffers())):
         module = copy.deepcopy(module).cpu()
 
-    fixed = {name: hints[-1].value for name, hints in matched.items() if hints[-1].shape is None}
-    hints = (replace(h, name=n) for n, own in matched.items() for h in own if n not in fixed)
-    declared = [Declared(name) for name in matched if name not in fixed]
-    positional = max(must_be_positional, sum(hint.name is None for hint in given.hints))
-    sizings = fix_sizes(declared, replace(given, hints=tuple(hints)), usual)
+    arguments = {name: own[-1].value for name, own in matched.items()}
+    declared, described = [], []
+    for name, own in matched.items():
+        if own[-1].shape is not None:
+            declared.append(Declared(name))
+            described += [replace(hint, name=name) for hint in own]
+        for path, hint in parts.items():
+            if path[0] == name:
+                declared.append(Declared(str(hint.name), path=path))
+                described.append(hint)
+    described += about_parts
+    paths = [each.path or (each.name,) for each in declared]
+    positional = max(must_be_positional, sum(hint.name is None for hint in hints))
+    sizings = fix_sizes(declared, replace(given, hints=tuple(described)), usual)
 
     def reweighted(weights: Mapping[str, Array]) -> list[Model]:
         changed = copy.deepcopy(module)
@@ -83,10 +107,28 @@ def import_module(
         return models(changed)
 
     def models(source: torch.nn.Module) -> list[Model]:
-        flats = (_Flat(source, list(matched), positional, fixed) for _ in sizings)
+        flats = (_Flat(source, arguments, positional, paths) for _ in sizings)
         return [replace(each, reweighted=reweighted) for each in map(_import, flats, sizings)]
 
     return models(module)
+
+
+def _parts(
+    parameters: Sequence[inspect.Parameter], hints: Sequence[InputHint]
+) -> dict[Keys, InputHint]:
+    """Make an input of each array in a list, tuple or dict: `maps_0` of `maps[0]`."""
+    in_order, parts = iter(_input_names(parameters, hints)[0]), dict[Keys, InputHint]()
+    taken = {parameter.name for parameter in parameters}
+    for hint in hints:
+        argument = hint.name or next(in_order, "")
+        for path, leaf in leaves(hint.value, (argument,)).items() if is_nested(hint.value) else ():
+            name = "_".join(map(str, path))
+            while name in taken:
+                name += "_"
+            if (part := example_hint(name, leaf)).shape is not None:
+                parts[path] = replace(part, is_default=hint.is_default)
+                taken.add(name)
+    return parts
 
 
 def _input_names(
@@ -109,35 +151,19 @@ def _input_names(
     return names, unnamed
 
 
-@contextmanager
-def _evaluating(module: torch.nn.Module) -> Iterator[None]:
-    """torch's fast path for encoder layers is left out too: it zeroes the tokens of padding."""
-    modes = {each: each.training for each in module.modules()}
-    has_fast_path = torch.backends.mha.get_fastpath_enabled()
-    try:
-        for each in modes:
-            each.training = False
-        torch.backends.mha.set_fastpath_enabled(False)
-        with torch.no_grad():
-            yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(has_fast_path)
-        for each, training in modes.items():
-            each.training = training
-
-
 def _import(flat: _Flat, sizing: Sizing) -> Model:
     rng = np.random.default_rng(0)
     stand_ins = {spec.name: random_array(spec, rng) for spec in sizing.inputs}
 
     def tensors(inputs: Mapping[str, Array]) -> tuple[torch.Tensor, ...]:
-        return tuple(torch.tensor(inputs[name]) for name in flat.names)
+        return tuple(to_torch(np.array(inputs[spec.name])) for spec in sizing.inputs)
 
     def reference(inputs: Mapping[str, Array]) -> list[Array]:
-        with _evaluating(flat):
-            return [each.detach().numpy() for each in flat(*tensors(inputs))]
+        with evaluating(flat):
+            return list(map(from_torch, flat(*tensors(inputs))))
 
-    program = decompose(_export(flat, tensors(stand_ins | dict(sizing.examples))))
+    exported = _export(flat, tensors(stand_ins | dict(sizing.examples)))
+    program = decompose(exported, [spec.name for spec in sizing.inputs])
     traced = trace_graph(sizing.inputs, partial(translate, program))
     return Model(traced, flat.output_names(), sizing, NamedReference("torch", reference))
 
@@ -145,7 +171,7 @@ def _import(flat: _Flat, sizing: Sizing) -> Model:
 def _export(flat: _Flat, tensors: tuple[torch.Tensor, ...]) -> torch.export.ExportedProgram:
     try:
         # On failure torch prints the graph so far.
-        with _evaluating(flat), redirect_stderr(io.StringIO()):
+        with evaluating(flat), redirect_stderr(io.StringIO()):
             return torch.export.export(flat, tensors)
     except FusetuneError:
         raise

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from fusetune.core.arrays import from_torch
 from fusetune.core.view import Shape
 from fusetune.frontends.algebra.elementwise import widened
 from fusetune.frontends.algebra.tensor import Tensor
@@ -51,6 +52,4 @@ def computed_in(dtype: torch.dtype) -> str:
 def constant(value: torch.Tensor) -> Tensor:
     value = value.detach().cpu()
     value = value if value.layout == torch.strided else value.to_dense()
-    if value.dtype == torch.bfloat16:
-        raise ValueError("bfloat16 is not supported; convert the module with .float()")
-    return widened(Tensor(value.resolve_neg().numpy()))
+    return widened(Tensor(from_torch(value.resolve_neg())))

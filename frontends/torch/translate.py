@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import operator
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -21,9 +21,11 @@ from fusetune.core.errors import FusetuneError, data_dependent, summarize, unsup
 from fusetune.core.view import Shape
 from fusetune.frontends.algebra.converters import Converter, convert
 from fusetune.frontends.algebra.elementwise import widened
+from fusetune.frontends.algebra.halves import read_by_a_jump, stored_as
 from fusetune.frontends.algebra.tensor import Tensor
 from fusetune.frontends.algebra.trace import CURRENT, translating
 from fusetune.frontends.torch import arithmetic, layers, layout
+from fusetune.frontends.torch.jumps import can_jump, with_rounded_numbers
 from fusetune.frontends.torch.node import Node, computed_in, constant, dtype_name
 
 CONVERTERS = arithmetic.CONVERTERS | layers.CONVERTERS | layout.CONVERTERS
@@ -36,6 +38,14 @@ WRAPPED = "wrapped"
 _NOT_ABOUT_VALUES = {"device", "layout", "memory_format", "non_blocking", "pin_memory"}
 
 
+class RefusedNodes(FusetuneError):
+    """A refusal that tells which `nodes` of the graph caused it."""
+
+    def __init__(self, reason: FusetuneError, nodes: Iterable[fx.Node] = ()) -> None:
+        super().__init__(str(reason))
+        self.nodes = tuple(nodes)
+
+
 def _converter(target: Any) -> Converter | None:
     if not isinstance(target, torch._ops.OpOverload) or target.namespace != "aten":
         return None
@@ -43,16 +53,18 @@ def _converter(target: Any) -> Converter | None:
 
 
 @cache
-def _decompositions() -> Mapping[Any, Any]:
+def decompositions() -> Mapping[Any, Any]:
+    """Return torch's rules for the operators that have no converter of their own."""
     table: Any = torch.export.default_decompositions()
     return {op: rule for op, rule in table.materialize().items() if not _is_kept_whole(op)}
 
 
-def decompose(program: ExportedProgram) -> ExportedProgram:
+def decompose(program: ExportedProgram, input_names: Sequence[str]) -> ExportedProgram:
+    """Refuse a program with side effects. `input_names` are the user's, for the message."""
     try:
         # torch warns here about its own use of what it has deprecated.
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
-            program = program.run_decompositions(dict(_decompositions()))
+            program = program.run_decompositions(dict(decompositions()))
     except Exception as error:
         raise FusetuneError(f"torch could not decompose the module: {summarize(error)}") from error
     changed = program.graph_signature.buffers_to_mutate.values()
@@ -60,6 +72,13 @@ def decompose(program: ExportedProgram) -> ExportedProgram:
         raise FusetuneError(
             f"the module changes its buffers {names} when it runs, and a built module keeps no "
             "state; export it in eval mode, or pass them as inputs and return their new values"
+        )
+    written = set(program.graph_signature.user_inputs_to_mutate.values())
+    pairs = zip(input_names, input_nodes(program), strict=True)
+    if names := [name for name, node in pairs if node.name in written]:
+        raise FusetuneError(
+            f"the module writes into its inputs {names}, and a built module only reads them; "
+            "write into a clone and return that, or use torch.compile(backend='fusetune')"
         )
     return program
 
@@ -87,29 +106,29 @@ def _results(program: ExportedProgram) -> list[fx.Node]:
     return [n for n, spec in pairs if spec.kind is OutputKind.USER_OUTPUT and n is not None]
 
 
-def _needed(program: ExportedProgram) -> list[fx.Node]:
-    needed = set(_results(program))
-    for node in reversed(program.graph.nodes):
+def _needed(graph: fx.Graph, results: Sequence[fx.Node]) -> list[fx.Node]:
+    needed = set(results)
+    for node in reversed(graph.nodes):
         if node in needed or _converter(node.target) is CONVERTERS["_assert_async"]:
             needed.update([node, *node.all_input_nodes])
-    return [node for node in program.graph.nodes if node in needed and node.op == "call_function"]
+    return [node for node in graph.nodes if node in needed and node.op == "call_function"]
 
 
 def _check_operators(calls: Sequence[fx.Node], inputs: Sequence[fx.Node]) -> None:
-    variable, missing = set(inputs), []
+    variable, missing = set(inputs), {}
     for node in calls:
         if isinstance(node.target, torch._ops.HigherOrderOperator) or node.meta.get(
             "unbacked_bindings"
         ):
-            raise data_dependent(f"{node.target} at node {_label(node)!r}")
+            raise RefusedNodes(data_dependent(f"{node.target} at node {_label(node)!r}"), [node])
         is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
         if is_random or not variable.isdisjoint(node.all_input_nodes):
             if not _converter(node.target) and node.target is not operator.getitem:
-                missing.append((f"{node.target}{', which is random' * is_random}", _label(node)))
+                missing[node] = f"{node.target}{', which is random' * is_random}", _label(node)
             if not isinstance(node.meta.get("val"), torch.SymInt):
                 variable.add(node)
     if missing:
-        raise unsupported_operators(missing)
+        raise RefusedNodes(unsupported_operators(missing.values()), missing)
 
 
 def input_nodes(program: ExportedProgram) -> list[fx.Node]:
@@ -124,36 +143,51 @@ def input_nodes(program: ExportedProgram) -> list[fx.Node]:
 
 def translate(program: ExportedProgram, inputs: Sequence[Tensor]) -> list[Tensor]:
     """`program` is decomposed. Its sizes may be symbols, which `inputs` then fix."""
-    calls, given = _needed(program), dict(zip(input_nodes(program), inputs, strict=True))
-    _check_operators(calls, list(given))
-    walk = _Walk(program, given)
+    for name, weight in program.state_dict.items():
+        if weight.dtype == torch.float32 and weight.is_cpu and weight.layout == torch.strided:
+            CURRENT.get().weights[name] = weight.detach().numpy()
+    weights = {**program.state_dict, **program.constants}
+    pairs = zip(program.graph.nodes, program.graph_signature.input_specs, strict=False)
+    fixed = {n: weights[s.target] if s.target else getattr(s.arg, "value", None) for n, s in pairs}
+    given = dict(zip(input_nodes(program), inputs, strict=True))
+    return translate_graph(program.graph, fixed, given, _results(program))
+
+
+def translate_graph(
+    graph: fx.Graph,
+    fixed: Mapping[fx.Node, Any],
+    inputs: Mapping[fx.Node, Tensor],
+    results: Sequence[fx.Node],
+) -> list[Tensor]:
+    """Translate a functional graph of ATen operators, whose nodes have their `meta["val"]`.
+
+    `fixed` has the weights and the plain values of the placeholders that are not `inputs`.
+    """
+    calls = _needed(graph, results)
+    _check_operators(calls, list(inputs))
+    walk = _Walk(fixed, inputs)
     for node in calls:
-        with translating(f"{node.target} at node {_label(node)!r}"):
-            walk.run(node)
+        try:
+            with translating(f"{node.target} at node {_label(node)!r}"):
+                walk.run(node)
+        except FusetuneError as error:
+            raise RefusedNodes(error, [node]) from error
     with translating("the outputs"):
-        return [walk.lifted(n).astype(dtype_name(n.meta["val"].dtype)) for n in _results(program)]
+        return [walk.lifted(n).astype(dtype_name(n.meta["val"].dtype)) for n in results]
 
 
 class _Walk:
     """A node's value is a `Tensor` if it depends on an input, and otherwise torch's own."""
 
-    def __init__(self, program: ExportedProgram, inputs: Mapping[fx.Node, Tensor]) -> None:
-        weights = {**program.state_dict, **program.constants}
-        for name, weight in program.state_dict.items():
-            if weight.dtype == torch.float32 and weight.is_cpu and weight.layout == torch.strided:
-                CURRENT.get().weights[name] = weight.detach().numpy()
-        pairs = zip(program.graph.nodes, program.graph_signature.input_specs, strict=False)
-        self._values: dict[fx.Node, Any] = {
-            node: weights[spec.target] if spec.target else getattr(spec.arg, "value", None)
-            for node, spec in pairs
-        }
+    def __init__(self, fixed: Mapping[fx.Node, Any], inputs: Mapping[fx.Node, Tensor]) -> None:
+        self._values = dict(fixed)
         self._values |= {node: widened(tensor) for node, tensor in inputs.items()}
         self._variable = set(inputs)
         self._constants: dict[int, tuple[torch.Tensor, Tensor]] = {}
         self._symbols = {
-            size.node.expr: fixed
+            size.node.expr: length
             for node, tensor in inputs.items()
-            for size, fixed in zip(node.meta["val"].shape, tensor.shape, strict=True)
+            for size, length in zip(node.meta["val"].shape, tensor.shape, strict=True)
             if isinstance(size, torch.SymInt)
         }
 
@@ -188,6 +222,9 @@ class _Walk:
     def _convert(self, node: fx.Node) -> Any:
         lifted: Any = fx.map_arg((node.args, node.kwargs), self.lifted)
         args, kwargs = lifted
+        if can_jump(node):
+            read_by_a_jump(args)
+            args = with_rounded_numbers(node, args)
         expected, converter = node.meta.get("val"), _converter(node.target)
         if converter is None:
             results, position = args
@@ -208,6 +245,7 @@ class _Walk:
                     f"it gives {result.dtype}{list(result.shape)} where torch gives "
                     f"{wanted[0]}{list(wanted[1])}; please report it"
                 )
+            return stored_as(result, dtype_name(expected.dtype))
         return result
 
     def _facts(self, node: fx.Node) -> Node | None:

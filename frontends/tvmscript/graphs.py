@@ -10,6 +10,8 @@ from tvm import relax
 
 from fusetune.core.errors import data_dependent
 from fusetune.frontends.algebra import indexing
+from fusetune.frontends.algebra.ordering import top_k
+from fusetune.frontends.algebra.scans import scan
 from fusetune.frontends.algebra.tensor import Tensor, emit, emit_several
 from fusetune.frontends.algebra.trace import translating
 from fusetune.frontends.tvmscript.lift import apply_function, specialized
@@ -41,6 +43,19 @@ def _expr(value: Any) -> Any:
     if isinstance(value, tuple):
         return relax.Tuple(list(map(_expr, value)))
     return value.expr if isinstance(value, Tensor) else value
+
+
+def _ordered(name: str, x: Tensor, attrs: Any) -> Any:
+    """TVM's own sorts call a library that a deployed runtime lacks."""
+    axis = int(attrs.axis)
+    count = int(attrs.k) if name == "topk" and attrs.k > 0 else x.shape[x.axis(axis)]
+    largest = bool(attrs.largest if name == "topk" else attrs.descending)
+    values, indices = top_k(x, count, axis, largest=largest)
+    if name == "sort":
+        return values
+    indices = indices.astype(str(attrs.dtype))
+    wanted = attrs.ret_type if name == "topk" else "indices"
+    return {"values": values, "indices": indices, "both": (values, indices)}[wanted]
 
 
 class _Frame:
@@ -114,6 +129,12 @@ class _Frame:
             if name == "gather_elements":
                 return indexing.gather(args[0], places)
             return indexing.scatter(args[0], places, args[2], call.attrs.reduction)
+        if name in ("sort", "argsort", "topk"):
+            return _ordered(name, args[0], call.attrs)
+        if name in ("cumsum", "cumprod"):
+            x = args[0].astype(str(call.ty.dtype))
+            x, axis = (x.reshape([-1]), 0) if call.attrs.axis is None else (x, int(call.attrs.axis))
+            return scan(name, x, axis, exclusive=bool(call.attrs.exclusive))
         if name.startswith("call_") or name in _UNCHECKED_INDEXING:
             raise ValueError("it is not supported; use Relax's tensor operators, take or call_tir")
         again = tvm.ir.Call(call.op, list(map(_expr, args)), call.attrs, call.ty_args)

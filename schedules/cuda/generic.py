@@ -5,8 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 from math import prod
 
-from tvm import s_tir, te, tirx, topi
-from tvm.target import Target
+from tvm import s_tir
 
 from fusetune.core.device import Gpu
 from fusetune.core.workload import Workload
@@ -17,8 +16,6 @@ from fusetune.schedules.generic_blocks import Block, final_reduction, inlined, l
 from fusetune.schedules.generic_body import with_maps
 from fusetune.schedules.statements import ceil_div
 from fusetune.schedules.template import Estimate, Knobs, Program, Space, Template
-
-_SORTING_THREADS = 256
 
 
 class Generic(Template[Gpu]):
@@ -57,8 +54,7 @@ class Generic(Template[Gpu]):
         ).estimate(self.device, elements=elements, work=work)
 
     def emit(self, knobs: Knobs) -> Program:
-        body = _sorting(self.workload) or self.body
-        schedule, blocks = inlined(with_maps(self.workload, body))
+        schedule, blocks = inlined(with_maps(self.workload, self.body))
         reduction = final_reduction(schedule, blocks)
         for block in reversed(blocks):
             if block is reduction:
@@ -72,26 +68,6 @@ class Generic(Template[Gpu]):
         launches = Launches(knobs["threads"])
         bound = function.with_body(launches.bind(function.body))
         return Program(with_scratch_arguments(bound), launches.count)
-
-
-def _sorting(workload: Workload) -> tirx.PrimFunc | None:
-    """Return TVM's GPU definition of an operator whose usual one calls a function on the host."""
-    if (op := workload.params["op"]) not in ("sort", "argsort", "topk"):
-        return None
-    attrs, source = workload.params["attrs"], workload.operands[0]
-    shape = [tirx.IntImm("int64", size) for size in source.shape]
-    data, axis = te.placeholder(shape, source.dtype), attrs["axis"] % len(shape)
-    with Target({"kind": "cuda", "arch": "sm_75", "max_num_threads": _SORTING_THREADS}):
-        if op == "topk":
-            count = workload.output.shape[axis]
-            ascending, dtype = not attrs["largest"], attrs["dtype"]
-            results = topi.gpu.topk(data, count, axis, attrs["ret_type"], ascending, dtype)
-        elif op == "sort":
-            results = topi.gpu.sort(data, axis, not attrs["descending"])
-        else:
-            results = topi.gpu.argsort(data, axis, not attrs["descending"], attrs["dtype"])
-    tensors = [data, *([results] if isinstance(results, te.Tensor) else results)]
-    return te.create_prim_func(tensors).without_attr("global_symbol")
 
 
 def _bind_spatial_axes(schedule: s_tir.Schedule, block: Block, threads: int) -> None:

@@ -21,8 +21,9 @@ def link(module: Any, device: Device, path: Path, sources: Sequence[Path] = ()) 
     with tempfile.TemporaryDirectory(prefix="fusetune-") as folder:
         searched = [folder, package_folder("tvm_ffi") / "include", *(s.parent for s in sources)]
 
-        def run_linker(output: str, objects: Sequence[str]) -> None:
-            command = [find_linker(device), "-shared", "-fPIC", "-o", output, *objects]
+        # A module with no kernel is C source to TVM, which then adds `options` for its headers.
+        def run_linker(output: str, objects: Sequence[str], options: Sequence[str] = ()) -> None:
+            command = [find_linker(device), "-shared", "-fPIC", "-o", output, *objects, *options]
             command += [f"-I{each}" for each in searched]
             command += ["-x", "c", *map(str, sources)] if sources else []
             if sources and isinstance(device, Gpu):

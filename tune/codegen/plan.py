@@ -11,6 +11,7 @@ import numpy as np
 
 from fusetune.codegen.lower import signature
 from fusetune.codegen.weights import Weights
+from fusetune.core.arrays import stored_dtype
 from fusetune.core.manifest import Variant
 from fusetune.core.view import Shape
 from fusetune.core.workload import Workload
@@ -73,7 +74,7 @@ def make_plan(
                 number = weights.add(template.pack(knobs, position, graph.constants[number]), shape)
             arguments.append(Buffer(number, shape, dtype, is_weight))
         calls.append(Call(function.name, tuple(arguments)))
-    inputs = (Buffer(i, spec.shape, spec.dtype) for i, spec in enumerate(variant.inputs))
+    inputs = (Buffer(i, s.shape, stored_dtype(s.dtype)) for i, s in enumerate(variant.inputs))
     results = (
         Buffer(next(unused) if 0 in each.shape else each.buffer, each.shape, each.dtype)
         for each in graph.results

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 import zipfile
 from collections.abc import Mapping, Sequence
 from math import prod
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
@@ -17,13 +19,48 @@ from fusetune.core.manifest import TensorSpec
 
 Array = NDArray[Any]
 
-DTYPES = ("float32", "float64", "float16", "int64", "int32", "int16", "int8", "uint8", "bool")
+FLOATS = ("float32", "float64", "float16", "bfloat16")
+DTYPES = (*FLOATS, "int64", "int32", "int16", "int8", "uint8", "bool")
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 
 ALIGNMENT = 64
 """TVM's kernels assume that every buffer starts at a multiple of this many bytes."""
 
 FLOAT_RANGES = (None, (0.1, 0.9), (1.1, 2.0))
 """Where to draw floats from, in turn, until a function is defined on them. None is N(0, 1)."""
+
+
+def stored_dtype(dtype: str) -> str:
+    """Kernels, and NumPy's DLPack, know bfloat16 only as its bits."""
+    return "uint16" if dtype == "bfloat16" else dtype
+
+
+def as_stored(array: Array) -> Array:
+    return array.view(np.uint16) if array.dtype == BFLOAT16 else array
+
+
+def from_stored(array: Array) -> Array:
+    return array.view(BFLOAT16) if array.dtype == np.uint16 else array
+
+
+def is_float(array: Array) -> bool:
+    return array.dtype.kind == "f" or array.dtype == BFLOAT16
+
+
+def from_torch(tensor: Any) -> Array:
+    """Return a tensor on the CPU as NumPy's, with no copy."""
+    tensor, torch = tensor.detach(), sys.modules["torch"]
+    if tensor.dtype == torch.bfloat16:
+        return np.asarray(tensor.view(torch.int16).numpy().view(BFLOAT16))
+    return np.asarray(tensor.numpy())
+
+
+def to_torch(array: Array) -> Any:
+    """Undo `from_torch`."""
+    torch = sys.modules["torch"]
+    if array.dtype == BFLOAT16:
+        return torch.from_dlpack(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_dlpack(array)
 
 
 def aligned_empty(shape: Sequence[int], dtype: DTypeLike) -> Array:
@@ -51,7 +88,7 @@ def random_array(
     spec: TensorSpec, rng: np.random.Generator, floats: tuple[float, float] | None = None
 ) -> Array:
     """Draw values for `spec`. Integers that index nothing are taken for masks, mostly of ones."""
-    if np.dtype(spec.dtype).kind == "f":
+    if spec.dtype in FLOATS:
         if floats is None:
             values = rng.standard_normal(spec.shape, np.float32)
         else:
@@ -72,13 +109,19 @@ def read_npz(path: str | Path) -> dict[str, Array]:
             if not zipfile.is_zipfile(file):
                 raise ValueError("it is another kind of file")
             file.seek(0)
-            return dict(np.load(file, allow_pickle=False))
+            arrays = dict(np.load(file, allow_pickle=False))
     except OSError as error:
         raise FusetuneError(f"cannot read {path}: {error.strerror}") from error
     except (ValueError, zipfile.BadZipFile) as error:
         raise FusetuneError(
             f"cannot read {path} as .npz ({error}); write it with numpy.savez(path, NAME=array)"
         ) from error
+    if not arrays:
+        raise FusetuneError(f"{path} holds no arrays; write it with numpy.savez(path, NAME=array)")
+    if strays := [name for name, each in arrays.items() if not isinstance(each, np.ndarray)]:
+        raise FusetuneError(f"{path} is an archive, but its member {strays[0]!r} is not an array")
+    # NumPy saves bfloat16 as two bytes of no type.
+    return {name: x.view(BFLOAT16) if x.dtype == "V2" else x for name, x in arrays.items()}
 
 
 def write_npz(path: Path, arrays: Mapping[str, Array]) -> None:

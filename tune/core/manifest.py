@@ -21,6 +21,7 @@ from typing import Any, BinaryIO
 
 from fusetune.core.device import Device, Gpu, device_from_json
 from fusetune.core.errors import FusetuneError, summarize
+from fusetune.core.nested import Keys
 from fusetune.core.view import Shape
 
 FORMAT = 2
@@ -33,7 +34,11 @@ class TensorSpec:
     """An input or output.
 
     All of an input that indexes a table must lie in [low, high) of `index_range`. Random values for
-    one that leads to any index are drawn from `example_range`.
+    one that leads to any index are drawn from `example_range`. An input that is a part of a list,
+    tuple or dict has a `path`: the argument's name, and the keys within it.
+
+    An output's length along its `length_axis` depends on the inputs' values, and `shape` gives the
+    most that it can be. Its memory starts with the true elements, in row-major order.
     """
 
     name: str
@@ -41,6 +46,8 @@ class TensorSpec:
     dtype: str
     index_range: tuple[int, int] | None = None
     example_range: tuple[int, int] | None = None
+    path: Keys = ()
+    length_axis: int | None = None
 
 
 @dataclass(frozen=True)
@@ -71,7 +78,8 @@ class Kernel:
 class Variant:
     """The model at one set of `sizes`, which the library's `function` computes.
 
-    If there are `checks`, it returns one more tensor: the least and the greatest value of each.
+    It returns the `results`, and if there are `checks`, one more tensor: the least and the greatest
+    value of each.
     """
 
     function: str
@@ -80,6 +88,12 @@ class Variant:
     outputs: tuple[TensorSpec, ...]
     kernels: tuple[Kernel, ...]
     checks: tuple[Check, ...]
+
+    @property
+    def results(self) -> tuple[TensorSpec, ...]:
+        """The outputs, and then a vector with the true length of each that has a `length_axis`."""
+        count = sum(spec.length_axis is not None for spec in self.outputs)
+        return (*self.outputs, TensorSpec("lengths", (count,), "int64")) if count else self.outputs
 
 
 @dataclass(frozen=True)
@@ -163,11 +177,15 @@ def _find_ptx_release(file: BinaryIO) -> int:
 
 
 def _variant(data: Mapping[str, Any]) -> Variant:
-    """Fields that a later release has added are passed over."""
+    """A field that is missing gets its default, and an unknown one is passed over."""
 
     def rebuilt(kind: Any, key: str) -> tuple[Any, ...]:
-        rows = ([each[field.name] for field in fields(kind)] for each in data[key])
-        return tuple(kind(*(tuple(v) if isinstance(v, list) else v for v in row)) for row in rows)
+        names = {field.name for field in fields(kind)}
+        rows = ({name: row[name] for name in names & row.keys()} for row in data[key])
+        return tuple(
+            kind(**{name: tuple(v) if isinstance(v, list) else v for name, v in row.items()})
+            for row in rows
+        )
 
     return Variant(
         function=data["function"],

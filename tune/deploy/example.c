@@ -84,10 +84,10 @@ static void run_by_launcher(TVMFFIAny library, TVMFFIAny machine, TVMFFIAny* ten
   TVMFFIAny session =
       CALL(member(library, "fusetune_open"), machine, INT(device.device_id), INT(defers_checks));
   /* The tensors may be other ones in each run. A null stream is the default one. */
-  TVMFFIAny args[3 + INPUTS + OUTPUTS] = {session, INT(variant), ANY(OpaquePtr, v_ptr, NULL)};
-  for (int i = 0; i < OUTPUTS; i++) tensors[INPUTS + i] = allocate(&outputs[i]);
-  memcpy(args + 3, tensors, (INPUTS + OUTPUTS) * sizeof(TVMFFIAny));
-  call(member(library, "fusetune_run"), args, 3 + INPUTS + OUTPUTS);
+  TVMFFIAny args[3 + INPUTS + RESULTS] = {session, INT(variant), ANY(OpaquePtr, v_ptr, NULL)};
+  for (int i = 0; i < RESULTS; i++) tensors[INPUTS + i] = allocate(&outputs[i]);
+  memcpy(args + 3, tensors, (INPUTS + RESULTS) * sizeof(TVMFFIAny));
+  call(member(library, "fusetune_run"), args, 3 + INPUTS + RESULTS);
   CALL(member(library, "fusetune_wait"), session);
   CALL(member(library, "fusetune_close"), session);
 }
@@ -98,13 +98,13 @@ static void run_by_machine(TVMFFIAny machine, TVMFFIAny* tensors) {
   void* item = global("ffi.ArrayGetItem");
   /* The least and the greatest of each run of indices that the model has computed. */
   int64_t* ranges =
-      CHECKS ? fetch(CALL(item, results, INT(OUTPUTS)), 2 * CHECKS * sizeof(int64_t)) : NULL;
+      CHECKS ? fetch(CALL(item, results, INT(RESULTS)), 2 * CHECKS * sizeof(int64_t)) : NULL;
   for (int i = 0; i < CHECKS; i++) {
     int is_inside = ranges[2 * i] >= checks[i].low && ranges[2 * i + 1] < checks[i].high;
     require(is_inside, checks[i].subject, "are out of range on these inputs");
   }
   free(ranges);
-  for (int i = 0; i < OUTPUTS; i++) tensors[INPUTS + i] = CALL(item, results, INT(i));
+  for (int i = 0; i < RESULTS; i++) tensors[INPUTS + i] = CALL(item, results, INT(i));
   TVMFFIObjectDecRef(results.v_obj);
 }
 
@@ -125,7 +125,7 @@ int main(int argc, char** argv) {
                          INT(kDLCPU), INT(0), INT(2)};
   call(member(machine, "vm_initialization"), devices, device.device_type == kDLCPU ? 3 : 6);
 
-  TVMFFIAny tensors[INPUTS + OUTPUTS];
+  TVMFFIAny tensors[INPUTS + RESULTS];
   for (int i = 0; i < INPUTS; i++) tensors[i] = read_input(&inputs[i], argc > 1 ? argv[1 + i] : NULL);
   if (HAS_LAUNCHER) {
     run_by_launcher(library, machine, tensors);
@@ -133,9 +133,14 @@ int main(int argc, char** argv) {
     run_by_machine(machine, tensors);
   }
 
-  for (int i = 0; i < OUTPUTS; i++) {
+  /* A result after the outputs has the true length of each one that has a `length_axis`. */
+  int64_t* lengths =
+      RESULTS > OUTPUTS ? fetch(tensors[INPUTS + RESULTS - 1], outputs[RESULTS - 1].bytes) : NULL;
+  for (int i = 0, cut = 0; i < OUTPUTS; i++) {
     size_t size = outputs[i].bytes;
     void* bytes = fetch(tensors[INPUTS + i], size);
+    const int axis = outputs[i].length_axis;
+    if (axis >= 0) size = size / outputs[i].shape[axis] * lengths[cut++];
     if (argc > 1 + INPUTS) {
       const char* target = argv[1 + INPUTS + i];
       FILE* file = fopen(target, "wb");
@@ -144,5 +149,6 @@ int main(int argc, char** argv) {
     printf("%s: %zu bytes\n", outputs[i].name, size);
     free(bytes);
   }
+  free(lengths);
   return 0;
 }

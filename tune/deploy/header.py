@@ -7,6 +7,7 @@ from math import prod
 import numpy as np
 
 from fusetune.core import c_text
+from fusetune.core.arrays import stored_dtype
 from fusetune.core.device import INSTRUCTION_SETS, Cpu
 from fusetune.core.manifest import Manifest, TensorSpec
 
@@ -18,6 +19,7 @@ _TYPES = """typedef struct {
   int rank;
   int64_t shape[MOST_AXES];
   size_t bytes;
+  int length_axis; /* If not -1, `shape` has only the most that this axis can hold. */
   int (*is_valid)(const void* elements); /* Kernels trust an input that indexes a table. */
 } Tensor;
 
@@ -29,10 +31,11 @@ typedef struct {
 
 
 def _tensor(spec: TensorSpec, validator: str) -> str:
-    dtype, shape = np.dtype(spec.dtype), ", ".join(map(str, spec.shape)) or "0"
+    dtype, shape = stored_dtype(spec.dtype), ", ".join(map(str, spec.shape)) or "0"
+    nbytes = prod(spec.shape) * np.dtype(dtype).itemsize
     return (
-        f"{c_text.literal(spec.name)}, {c_text.dtype(spec.dtype)}, "
-        f"{len(spec.shape)}, {{{shape}}}, {prod(spec.shape) * dtype.itemsize}, {validator}"
+        f"{c_text.literal(spec.name)}, {c_text.dtype(dtype)}, {len(spec.shape)}, {{{shape}}}, "
+        f"{nbytes}, {-1 if spec.length_axis is None else spec.length_axis}, {validator}"
     )
 
 
@@ -56,6 +59,7 @@ def header(manifest: Manifest) -> str:
         "FUNCTION": c_text.literal(variant.function),
         "INPUTS": len(variant.inputs),
         "OUTPUTS": len(variant.outputs),
+        "RESULTS": len(variant.results),
         "CHECKS": len(variant.checks),
         "HAS_LAUNCHER": int(manifest.has_launcher),
         "MOST_AXES": max(1, *(len(spec.shape) for spec in specs)),
@@ -79,7 +83,7 @@ def header(manifest: Manifest) -> str:
         *validators,
         f"static const DLDevice device = {{{'kDLCPU' if on_cpu else 'kDLCUDA'}, 0}};\n",
         c_text.array("Tensor inputs", inputs),
-        c_text.array("Tensor outputs", (_tensor(spec, "NULL") for spec in variant.outputs)),
+        c_text.array("Tensor outputs", (_tensor(spec, "NULL") for spec in variant.results)),
         c_text.array("Check checks", checks),
     ]
     return "\n".join(sections)

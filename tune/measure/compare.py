@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fusetune.core.arrays import Array
+from fusetune.core.arrays import Array, is_float
 from fusetune.core.workload import Workload
 
 KERNEL_TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2}
@@ -48,7 +48,7 @@ def compare(
             np.inf,
             f"it is {output.dtype}{output.shape}, not {reference.dtype}{reference.shape}",
         )
-    if reference.dtype.kind != "f":
+    if not is_float(reference):
         wrong = output != reference
         for each in nudged:
             wrong &= each == reference

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fusetune.core.arrays import FLOAT_RANGES, Array, random_array
+from fusetune.core.arrays import FLOAT_RANGES, Array, is_float, random_array
 from fusetune.core.errors import FusetuneError, summarize
 from fusetune.frontends.model import Model, Reference
 from fusetune.measure.compare import compare, is_informative
@@ -51,9 +51,7 @@ def draw_samples(model: Model, seed: int) -> list[Sample]:
             ) from error
 
     samples = [sample(None, model.sizing.examples)] if model.sizing.examples else []
-    integers = {
-        name: each for name, each in model.sizing.examples.items() if each.dtype.kind != "f"
-    }
+    integers = {name: each for name, each in model.sizing.examples.items() if not is_float(each)}
     drawn, refusals = [], []
     for floats in FLOAT_RANGES:
         try:
@@ -115,7 +113,7 @@ def _nudged_references(model: Model, sample: Sample) -> list[Sequence[Array]]:
     rng = np.random.default_rng(0)
 
     def nudge(array: Array) -> Array:
-        if array.dtype.kind != "f":
+        if not is_float(array):
             return array
         return np.asarray(array * (1 + _NUDGE * rng.standard_normal(array.shape)), array.dtype)
 

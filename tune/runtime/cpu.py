@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tvm_ffi
 
-from fusetune.core.arrays import Array, aligned_empty, is_aligned
+from fusetune.core.arrays import Array, aligned_empty, is_aligned, stored_dtype
 from fusetune.core.manifest import TensorSpec, Variant
 from fusetune.runtime.forks import fork_barrier
 from fusetune.runtime.inputs import checked, host_array
@@ -29,7 +29,7 @@ class _Slot:
 
     @cached_property
     def _buffer(self) -> tuple[Array, Any]:
-        array = aligned_empty(self._spec.shape, self._spec.dtype)
+        array = aligned_empty(self._spec.shape, stored_dtype(self._spec.dtype))
         return array, tvm_ffi.from_dlpack(array)
 
     def tensor(self, value: Any) -> Any:

@@ -11,6 +11,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import tvm_ffi
 
+from fusetune.core.arrays import stored_dtype
 from fusetune.core.errors import FusetuneError, summarize
 from fusetune.core.manifest import Manifest
 from fusetune.runtime.cuda_context import check_process, start_cuda, working_on
@@ -52,6 +53,7 @@ class CudaExecutor:
         else:
             self._start(lambda: SingleLauncher(file, index, manifest.variants))
         self._pool = output_pool(index)
+        self._lengths = [each.results[len(each.outputs) :] for each in self._variants]
         self._shelves = [list(map(self._pool.shelf, each.outputs)) for each in self._variants]
 
     def _start(self, make: Callable[[], Launcher]) -> None:
@@ -80,7 +82,7 @@ class CudaExecutor:
 
     def run(self, number: int, values: Sequence[Any]) -> list[Any]:
         """From host arrays, return NumPy's. From arrays on the GPU, return without waiting, unless
-        there are indices to check.
+        there are indices to check or lengths to learn.
         """
         check_process()
         places = list(map(_place, values))
@@ -93,6 +95,8 @@ class CudaExecutor:
                 stream = tvm_ffi.get_raw_stream(self._device)
                 inputs = [_borrowed(each, stream) for each in values]
                 outputs = self._pool.take(self._shelves[number], stream, self._launcher.captured)
+            for spec in self._lengths[number]:
+                outputs.append(np.empty(spec.shape, spec.dtype))
             if self._launcher.run(number, stream, *inputs, *outputs):
                 self._warn_of_captured_checks(number)
         except (RuntimeError, IndexError, ValueError) as error:
@@ -113,7 +117,8 @@ class CudaExecutor:
         # DLPack lends only arrays that can change.
         arrays = map(host_array, variant.inputs, values)
         inputs = [np.require(each, requirements=("C", "W")) for each in arrays]
-        return _DEFAULT_STREAM, inputs, [np.empty(s.shape, s.dtype) for s in variant.outputs]
+        outputs = [np.empty(spec.shape, stored_dtype(spec.dtype)) for spec in variant.outputs]
+        return _DEFAULT_STREAM, inputs, outputs
 
     def _from_torch(self, number: int, values: Sequence[Any]) -> _Call:
         """Outputs from torch's allocator follow its rules for streams and captures."""

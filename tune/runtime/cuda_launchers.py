@@ -14,6 +14,7 @@ import tvm
 import tvm_ffi
 
 from fusetune.core import driver
+from fusetune.core.arrays import stored_dtype
 from fusetune.core.manifest import Variant
 from fusetune.runtime.cuda_context import is_capturing, is_forked, start_cuda, working_on
 from fusetune.runtime.inputs import check_indices, check_resident, checked
@@ -102,7 +103,7 @@ class SingleLauncher(Launcher):
         super().__init__(file, index)
         self._variants, self._device, self._was_captured = variants, start_cuda(index), False
         self._inputs = [
-            [tvm.runtime.empty(spec.shape, spec.dtype, self._device) for spec in each.inputs]
+            [tvm.runtime.empty(s.shape, stored_dtype(s.dtype), self._device) for s in each.inputs]
             for each in variants
         ]
 

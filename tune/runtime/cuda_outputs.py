@@ -14,7 +14,6 @@ from functools import cache
 from math import prod
 from typing import Any
 
-import numpy as np
 import tvm
 import tvm_ffi
 
@@ -51,7 +50,7 @@ class Shelf:
         self.form = tvm_ffi.Shape(shape), tvm_ffi.dtype(dtype)
         self.ready: list[_Block] = []
         self.lent: list[_Block] = []
-        nbytes = max(1, prod(shape) * np.dtype(dtype).itemsize)
+        nbytes = max(1, prod(shape) * self.form[1].itemsize)
         self._spare = self._next_count = min(max(_MOST_SPARE_BYTES // nbytes, 1), _MOST_SPARE)
 
     def split_dropped(self) -> list[_Block]:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from fusetune.core.arrays import Array
+from fusetune.core.arrays import Array, as_stored, from_torch, stored_dtype
 from fusetune.core.errors import FusetuneError
 from fusetune.core.manifest import TensorSpec, Variant
+from fusetune.core.nested import Keys, leaves, spelled
 from fusetune.core.view import Shape
 
 
@@ -44,6 +45,31 @@ class VariantPicker:
         return " and ".join(f"{name!r} of {shape}" for name, shape in pairs)
 
 
+def flattened(specs: Sequence[TensorSpec], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Return the tensors of `specs` in order, from arguments that hold them along their paths."""
+    paths = [spec.path or (spec.name,) for spec in specs]
+    names = list(dict.fromkeys(str(path[0]) for path in paths))
+    given: dict[Keys, Any] = {}
+    for name, value in by_name(names, args, kwargs).items():
+        given |= {(name,): value} if (name,) in paths else leaves(value, (name,))
+    given = {path: value for path, value in given.items() if value is not None}
+    if given.keys() != set(paths):
+        raise FusetuneError(
+            f"got the inputs {', '.join(map(spelled, given))}, but this module takes "
+            f"{', '.join(map(spelled, paths))}"
+        )
+    return [given[path] for path in paths]
+
+
+def by_name(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    if len(args) > len(names):
+        raise FusetuneError(f"got {len(args)} inputs, but this module takes {names}")
+    given = dict(zip(names, args, strict=False))
+    if twice := sorted(given.keys() & kwargs.keys()):
+        raise FusetuneError(f"input {twice[0]!r} was given both by position and by name")
+    return given | dict(kwargs)
+
+
 def check_form(spec: TensorSpec, shape: Sequence[int], dtype: Any) -> None:
     if tuple(shape) != spec.shape:
         raise FusetuneError(
@@ -64,7 +90,8 @@ def check_resident(spec: TensorSpec, tensor: Any, gpu: int) -> None:
             f"input {spec.name!r} is on GPU {index}, and the module on GPU {gpu}; move it, or load "
             f"the module with device='cuda:{index}'"
         )
-    check_form(spec, tensor.shape, str(tensor.dtype))
+    dtype = str(tensor.dtype)
+    check_form(spec, tensor.shape, spec.dtype if dtype == stored_dtype(spec.dtype) else dtype)
     if not tensor.is_contiguous():
         raise FusetuneError(f"input {spec.name!r} is not contiguous; pass a copy")
 
@@ -93,11 +120,11 @@ def checked(variant: Variant, results: list[Any]) -> list[Any]:
 
 
 def host_array(spec: TensorSpec, value: Any) -> Array:
-    """Return `value` as a checked array, which may still lie anywhere in memory."""
+    """Return `value` as a checked array of its stored type, which may lie anywhere in memory."""
     try:
-        array = np.asarray(value.detach().numpy() if is_torch(value) else value)
+        array = from_torch(value) if is_torch(value) else np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise FusetuneError(f"input {spec.name!r} is not a CPU array: {error}") from error
     check_form(spec, array.shape, array.dtype)
     check_indices(spec, array)
-    return array
+    return as_stored(array)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -12,14 +11,17 @@ from typing import Any, BinaryIO, Protocol
 import numpy as np
 
 from fusetune.core import driver, host
+from fusetune.core.arrays import from_stored, to_torch
 from fusetune.core.device import Cpu
 from fusetune.core.errors import FusetuneError, UsageError
 from fusetune.core.files import replacing
 from fusetune.core.manifest import Kernel, Manifest, TensorSpec, Variant, open_checked
+from fusetune.core.nested import is_nested
 from fusetune.core.obstacles import obstacle
 from fusetune.runtime.cpu import CpuExecutor
 from fusetune.runtime.forks import fork_barrier
-from fusetune.runtime.inputs import VariantPicker, is_torch
+from fusetune.runtime.inputs import VariantPicker, by_name, flattened, is_torch
+from fusetune.runtime.lengths import trimmed
 from fusetune.runtime.library import open_library
 
 _loading = fork_barrier()
@@ -27,7 +29,7 @@ _loading = fork_barrier()
 
 class _Executor(Protocol):
     def run(self, number: int, values: Sequence[Any]) -> list[Any]:
-        """Run the variant of that number."""
+        """Run the variant of that number, and return its `results`."""
 
     def synchronize(self) -> None: ...
 
@@ -62,6 +64,9 @@ class Module:
         self._manifest = manifest
         self._threads = threads
         self._names = [spec.name for spec in self.inputs]
+        self._takes_nested = any(spec.path for spec in self.inputs)
+        self._gives_bfloat16 = any(spec.dtype == "bfloat16" for spec in self.outputs)
+        self._has_lengths = any(each.results != each.outputs for each in manifest.variants)
         self._picker = VariantPicker(manifest.variants)
         self._obstacle = obstacle(manifest.device, gpu, manifest.ptx_release)
         self._executor = None if self._obstacle else _start(file, manifest, threads, gpu, defers)
@@ -95,15 +100,15 @@ class Module:
         return self._threads
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Run on inputs given by position or name. Return one output, or a tuple of several."""
-        names, values = self._names, list(args)
-        if len(args) > len(names):
-            raise FusetuneError(f"got {len(args)} inputs, but this module takes {names}")
-        if kwargs or len(args) < len(names):
-            given = dict(zip(names, args, strict=False))
-            if twice := sorted(given.keys() & kwargs.keys()):
-                raise FusetuneError(f"input {twice[0]!r} was given both by position and by name")
-            values = self._in_order(given | kwargs)
+        """Run on inputs given by position or name. Return one output, or a tuple of several.
+
+        An argument that was a list, tuple or dict of tensors at build time is given so again.
+        """
+        values: Sequence[Any] = args
+        if self._takes_nested and any(map(is_nested, (*args, *kwargs.values()))):
+            values = flattened(self.inputs, args, kwargs)
+        elif kwargs or len(args) != len(self._names):
+            values = self._in_order(by_name(self._names, args, kwargs))
         outputs = self._compute(values)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
@@ -130,10 +135,14 @@ class Module:
     def _compute(self, values: Sequence[Any]) -> list[Any]:
         if self._executor is None:
             raise FusetuneError(f"this module {self._obstacle}")
-        arrays = self._executor.run(self._picker.number(values), values)
-        if arrays and type(arrays[0]) is np.ndarray and any(map(is_torch, values)):
-            return [sys.modules["torch"].from_dlpack(array) for array in arrays]
-        return arrays
+        number = self._picker.number(values)
+        arrays = self._executor.run(number, values)
+        if self._has_lengths:
+            arrays = trimmed(self.variants[number].outputs, arrays)
+        if not arrays or type(arrays[0]) is not np.ndarray:
+            return arrays
+        arrays = list(map(from_stored, arrays)) if self._gives_bfloat16 else arrays
+        return list(map(to_torch, arrays)) if any(map(is_torch, values)) else arrays
 
     def synchronize(self) -> None:
         """Wait for this module's calls on a GPU, and report a bad index that none has reported."""

@@ -24,7 +24,10 @@ static int check_form(const Session* session, const Port* port, const DLTensor* 
   if (!is_on_host(tensor) && tensor->device.device_id != session->gpu)
     return fail(FORM, "%s is on GPU %d, and the module on GPU %d", port->name,
                 tensor->device.device_id, session->gpu);
-  if (memcmp(&tensor->dtype, &buffer->dtype, sizeof(DLDataType)) || tensor->ndim != buffer->rank ||
+  /* Kernels know bfloat16 only as its bits, and a caller may label those either way. */
+  DLDataType dtype = tensor->dtype;
+  if (dtype.code == kDLBfloat) dtype.code = kDLUInt;
+  if (memcmp(&dtype, &buffer->dtype, sizeof(DLDataType)) || tensor->ndim != buffer->rank ||
       memcmp(tensor->shape, buffer->shape, buffer->rank * sizeof(int64_t)))
     return fail(FORM, "%s has another shape or dtype than the module was built for", port->name);
   int64_t stride = 1;
@@ -144,7 +147,9 @@ static int run(Session* session, const Variant* variant, DLTensor** tensors, CUs
   if ((*is_captured = capturing != CU_STREAM_CAPTURE_STATUS_NONE)) {
     if (capturing != CU_STREAM_CAPTURE_STATUS_ACTIVE)
       return fail(GPU, "the stream's capture has already failed");
-    if (uses_host) return fail(FORM, "a call inside a capture needs its tensors on the GPU");
+    if (uses_host)
+      return fail(FORM, "a call inside a capture needs its tensors on the GPU, and cannot wait for "
+                        "the length of an output");
     CUstreamCaptureMode mode = swap_capture_mode(CU_STREAM_CAPTURE_MODE_RELAXED);
     int status = join_capture(session, &request, capture, graph);
     swap_capture_mode(mode);

@@ -31,7 +31,7 @@ def write_launcher(plans: Sequence[Plan], weights: UploadedWeights, isa: str, fo
     sides = (
         count
         for variant in (plan.variant for plan in plans)
-        for count in (len(variant.inputs), len(variant.outputs) + len(variant.checks))
+        for count in (len(variant.inputs), len(variant.results) + len(variant.checks))
     )
     limit = f"#define MOST_TRANSFERS {min(max(1, *sides), _MOST_TRANSFERS)}\n"
     kernel = compile_cuda(limit + _source("transfer.h") + _source("transfer.cu"), isa)
@@ -51,7 +51,7 @@ def _tables(plans: Sequence[Plan], weights: UploadedWeights) -> str:
     for plan, arena in zip(plans, arenas, strict=True):
         variant = plan.variant
         variants.append(
-            f"{len(ports)}, {len(variant.inputs)}, {len(variant.outputs)}, {len(variant.checks)}, "
+            f"{len(ports)}, {len(variant.inputs)}, {len(variant.results)}, {len(variant.checks)}, "
             f"{len(calls)}, {len(plan.calls)}, {arena.nbytes}"
         )
         ports += _ports(plan, arena)
@@ -88,7 +88,7 @@ def _ports(plan: Plan, arena: Arena) -> Iterator[str]:
     for spec, buffer in zip(plan.variant.inputs, plan.inputs, strict=True):
         name = f"input {spec.name!r}"
         yield port(name, _buffer(buffer, arena), f"the indices in {name}", spec.index_range)
-    for spec, buffer in zip(plan.variant.outputs, plan.results, strict=False):
+    for spec, buffer in zip(plan.variant.results, plan.results, strict=False):
         yield port(f"output {spec.name!r}", _buffer(buffer, arena), "", None)
     # The last result holds the least and the greatest value of each check.
     for number, check in enumerate(plan.variant.checks):

@@ -1,0 +1,94 @@
+"""Running sums and products, and the positions that a mask picks."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import Any
+
+import numpy as np
+from tvm import tirx
+
+from fusetune.frontends.algebra import loops
+from fusetune.frontends.algebra.indexing import look_up
+from fusetune.frontends.algebra.lengths import filled, with_length
+from fusetune.frontends.algebra.loops import Variable, Vector
+from fusetune.frontends.algebra.reductions import reduce
+from fusetune.frontends.algebra.shapes import pad
+from fusetune.frontends.algebra.tensor import Tensor, emit_kernel
+
+_CHUNK = 256
+"""The elements of a mask that one thread goes through."""
+
+
+def _scan(x: Any, *, multiplies: bool, length: int, inner: int, exclusive: bool) -> Any:
+    """In float32, a long sum would soon be too large for its terms to count in full."""
+    size, dtype = int(x.shape[0]), str(x.dtype)
+    wide = "float64" if "float" in dtype else dtype
+
+    def write(source: Vector, target: Vector) -> None:
+        with loops.parallel(size // length) as line:
+            total = Variable(int(multiplies), wide)
+            with loops.serial(length) as step:
+                at = (line // inner * length + step) * inner + line % inner
+                term = source[at].astype(wide)
+                if exclusive:
+                    target[at] = total.value
+                total.value = total.value * term if multiplies else total.value + term
+                if not exclusive:
+                    target[at] = total.value
+
+    return loops.by_statements(write, [x], [(size, dtype)])
+
+
+def scan(op: str, x: Tensor, axis: int, *, exclusive: bool = False) -> Tensor:
+    """`op` is `cumsum` or `cumprod`."""
+    axis = x.axis(axis)
+    if x.array is not None and not (exclusive and x.size):
+        wide = "float64" if x.is_float else x.dtype
+        return Tensor(getattr(np, op)(x.array, axis, wide)).astype(x.dtype)
+    # Padding comes last, so it reaches nothing that is live.
+    result = emit_kernel(
+        op,
+        _scan,
+        x.relabelled(None).reshape([-1]),
+        multiplies=op == "cumprod",
+        length=x.shape[axis],
+        inner=prod(x.shape[axis + 1 :]),
+        exclusive=exclusive,
+    )
+    return result.reshape(x.shape).relabelled(x.live)
+
+
+def _positions(mask: Any, starts: Any, *, capacity: int) -> Any:
+    def write(flags: Vector, firsts: Vector, positions: Vector) -> None:
+        with loops.parallel(capacity) as place:
+            positions[place] = 0
+        with loops.parallel(int(starts.shape[0])) as chunk:
+            place = Variable(firsts[chunk])
+            with loops.serial(_CHUNK) as step, loops.when(tirx.NE(flags[chunk * _CHUNK + step], 0)):
+                positions[place.value] = chunk * _CHUNK + step
+                place.value += 1
+
+    return loops.by_statements(write, [mask, starts], [(capacity, "int64")])
+
+
+def true_positions(mask: Tensor) -> Tensor:
+    """Return where the flattened `mask` holds, in order: a vector whose length depends on it."""
+    if mask.array is not None:
+        return Tensor(np.flatnonzero(mask.array))
+    if mask.live and prod(mask.shape[: mask.live.axis]) > 1:
+        raise ValueError("the positions in its operand depend on that operand's own length")
+    flags = filled(mask.astype("bool"), False).reshape([-1]).astype("int32")
+    flags = pad(flags, [(0, -mask.size % _CHUNK)])
+    counts = reduce("sum", flags.reshape([-1, _CHUNK]), [1], False).astype("int64")
+    starts = scan("cumsum", counts, 0, exclusive=True)
+    # An axis of capacity 1 could not be told from others of that size.
+    positions = emit_kernel("true_positions", _positions, flags, starts, capacity=max(mask.size, 2))
+    positions.below = mask.size
+    return with_length(positions, 0, reduce("sum", counts, None, False))
+
+
+def compress(x: Tensor, mask: Tensor, axis: int) -> Tensor:
+    """Keep the entries of `axis` at which the vector `mask` holds."""
+    on_axis = x.live is not None and x.live.axis == x.axis(axis)
+    return look_up(x.relabelled(None) if on_axis else x, true_positions(mask), axis, "clip")

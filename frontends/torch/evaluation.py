@@ -1,0 +1,48 @@
+"""Puts a module into the state in which it is exported, and in which it serves as a reference."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Eval mode with no gradients, and without torch's fast path for attention, which is opaque."""
+    has_fast_path = torch.backends.mha.get_fastpath_enabled()
+    with ExitStack() as undo:
+        for each in module.modules():
+            undo.callback(setattr, each, "training", each.training)
+            each.training = False
+            if has_fast_path and isinstance(each, nn.TransformerEncoder):
+                _zero_padding_as_the_fast_path_does(each, undo)
+        undo.callback(torch.backends.mha.set_fastpath_enabled, has_fast_path)
+        torch.backends.mha.set_fastpath_enabled(False)
+        with torch.no_grad():
+            yield
+
+
+def _zero_padding_as_the_fast_path_does(encoder: nn.TransformerEncoder, undo: ExitStack) -> None:
+    """Eager torch drops the padding if all of it is at the ends of the rows. Its last layer's
+    result then has zeros there, which a mean over the tokens would show.
+    """
+    if not getattr(encoder, "use_nested_tensor", False) or not encoder.layers:
+        return
+    # Its layers may also be called by themselves, and then keep their padding.
+    calls: list[None] = []
+
+    def zeroed(_layer: Any, _args: Any, kwargs: dict[str, Any], tokens: torch.Tensor) -> Any:
+        mask = kwargs.get("src_key_padding_mask")
+        if not calls or mask is None or kwargs.get("src_mask") is not None or tokens.dim() != 3:
+            return tokens
+        padding = mask != 0
+        is_at_the_ends = ~(padding[:, :-1] & ~padding[:, 1:]).any()
+        return tokens.masked_fill((padding & is_at_the_ends)[..., None], 0)
+
+    undo.enter_context(encoder.register_forward_pre_hook(lambda *_: calls.append(None)))
+    undo.enter_context(encoder.register_forward_hook(lambda *_: calls.pop()))
+    undo.enter_context(encoder.layers[-1].register_forward_hook(zeroed, with_kwargs=True))
