@@ -172,7 +172,11 @@ def locked(path: Path) -> Iterator[BinaryIO]:
     while True:
         with path.open("a+b", buffering=0) as file:
             fcntl.flock(file, fcntl.LOCK_EX)
-            if os.path.samestat(os.fstat(file.fileno()), path.stat()):
+            try:
+                is_current = os.path.samestat(os.fstat(file.fileno()), path.stat())
+            except FileNotFoundError:
+                continue
+            if is_current:
                 yield file
                 return
 

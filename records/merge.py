@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gzip
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
 from pathlib import Path
 
 import orjson
@@ -46,21 +45,29 @@ def _rewrite(
     selector: Callable[[Sequence[Path]], Callable[[Record], bool]],
 ) -> int:
     check_writable(output)
-    is_new = not output.exists()
-    if not is_new:
-        check_is_log(output)
+    files, is_new = log_files([*paths, output]), not output.exists()
+    if is_new and output in paths:
+        raise FusetuneError(f"cannot read the record log {output}: it does not exist")
     try:
-        with nullcontext() if is_new else locked(output):
-            files = log_files([*paths] if is_new else [*paths, output])
-            is_kept = selector(files)
-            entries = (entry for file in files for entry in usable_entries(file))
-            lines = {
-                _line(e) for e in entries if not isinstance(e.content, Record) or is_kept(e.content)
-            }
-            _write(output, sorted(lines))
+        # A new log is locked too, since a search or another merge may be about to start it.
+        with locked(output):
+            try:
+                check_is_log(output)
+                lines = _kept_lines(files, selector(files))
+                _write(output, lines)
+            except BaseException:
+                if is_new and not output.stat().st_size:
+                    output.resolve().unlink()
+                raise
     except OSError as error:
         raise FusetuneError(f"cannot write {output}: {error.strerror}") from error
     return len(lines)
+
+
+def _kept_lines(files: Sequence[Path], is_kept: Callable[[Record], bool]) -> list[bytes]:
+    entries = (entry for file in files for entry in usable_entries(file))
+    kept = (e for e in entries if not isinstance(e.content, Record) or is_kept(e.content))
+    return sorted(set(map(_line, kept)))
 
 
 def _line(entry: Entry) -> bytes:

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 
 from fusetune.codegen.library import write_library
 from fusetune.codegen.nvrtc import nvrtc_release
 from fusetune.codegen.plan import ScheduledFunction
 from fusetune.core.device import Device, Gpu
 from fusetune.core.manifest import Kernel, Manifest, TensorSpec, Variant
+from fusetune.core.scratch import scratch_folder
 from fusetune.core.versions import versions
 from fusetune.frontends.model import Model
 from fusetune.fusion.fused import FusedGraph, KernelCall
@@ -74,8 +73,8 @@ def make_module(
 
     variants = tuple(map(variant, range(len(models)), models, graphs))
     manifest = Manifest(variants, device, versions(), ptx_release(device), dependent_launch)
-    with tempfile.TemporaryDirectory(prefix="fusetune-") as folder:
-        path = Path(folder, "module.so")
+    with scratch_folder() as folder:
+        path = folder / "module.so"
         write_library(manifest, graphs, functions, path)
         if isinstance(device, Gpu):
             return open_module(path, None, f"cuda:{gpu}", must_run=False)

@@ -20,18 +20,26 @@ import fusetune
 from fusetune.cli.main import main
 from fusetune.records.log import read_logs
 
-LOG = Path("log.jsonl")
+LOG, TEMPORARY = Path("log.jsonl"), Path("temporary")
+# Python 3.14 starts processes so by default.
+BY_FORKSERVER = """
+import multiprocessing, runpy
+multiprocessing.set_start_method("forkserver")
+runpy.run_module("fusetune", run_name="__main__")
+"""
 
 
 @pytest.fixture
-def start():
+def start(monkeypatch):
     """Start commands, each in a group of its own, and end what is left of them."""
     nodes = [make_node("MatMul", ["x", "w"], ["y"])]
     onnx.save(onnx_model(nodes, {"x": [96, 192]}, ["y"], {"w": randn(192, 96)}), "net.onnx")
     processes = []
+    TEMPORARY.mkdir()
+    monkeypatch.setenv("TMPDIR", str(TEMPORARY.absolute()))
 
-    def started(arguments):
-        command = [sys.executable, "-m", "fusetune", *arguments.split()]
+    def started(arguments, program=("-m", "fusetune")):
+        command = [sys.executable, *program, *arguments.split()]
         processes.append(subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True))
         return processes[-1]
 
@@ -57,6 +65,7 @@ def test_a_killed_search_leaves_no_worker_and_resumes_until_ctrl_c_builds_the_be
     killed = start(f"tune net.onnx --log {LOG} --budget 10m")
     wait_for_trials(killed, 3)
     workers = psutil.Process(killed.pid).children()
+    assert any(TEMPORARY.iterdir())
     killed.kill()
     alive = psutil.wait_procs(workers, timeout=5)[1]
     assert workers and all(each.status() == psutil.STATUS_ZOMBIE for each in alive)
@@ -68,6 +77,7 @@ def test_a_killed_search_leaves_no_worker_and_resumes_until_ctrl_c_builds_the_be
     summary = json.loads(resumed.communicate()[0])
     assert (resumed.returncode, summary["kernels"][0]["origin"]) == (130, "measured")
     assert len(set(trials())) == len(trials()) >= before + 3
+    assert not [each for each in TEMPORARY.iterdir() if "fusetune" in each.name]
     assert_close(fusetune.load("net.so")(randn(96, 192)), randn(96, 192) @ randn(192, 96))
 
 
@@ -80,7 +90,8 @@ def test_a_search_on_two_servers_outlives_one_of_them(start):
     port = free_port()
     address = f"127.0.0.1:{port}/lab"
     assert b"127.0.0.1" in start(f"serve --tracker --port {port}").stdout.readline()
-    servers = [start(f"serve --rpc {address} --port {free_port()}") for _ in range(2)]
+    servers = [start(f"serve --rpc {address} --port {free_port()}")]
+    servers.append(start(f"serve --rpc {address} --port {free_port()}", ("-c", BY_FORKSERVER)))
     assert all(b"127.0.0.1" in each.stdout.readline() for each in servers)
 
     search = start(f"tune net.onnx --rpc {address} --threads 1 --log {LOG} --trials 15 --json")

@@ -68,3 +68,19 @@ def test_another_kind_of_file_is_named_and_not_replaced(capsys, text, message):
     Path("other.json").write_text(text)
     assert run("records merge a.jsonl -o other.json") == 1
     assert message in capsys.readouterr().err and Path("other.json").read_text() == text
+
+
+@pytest.mark.parametrize("action", ["merge", "best"])
+@pytest.mark.parametrize("mode", [0o600, 0o664])
+def test_a_rewritten_log_keeps_its_permissions(action, mode):
+    for name in ("a.jsonl", "ours.jsonl"):
+        append_records(Path(name), [timed(len(name), 0.5)])
+    Path("ours.jsonl").chmod(mode)
+    assert run(f"records {action} a.jsonl -o ours.jsonl") == 0
+    assert Path("ours.jsonl").stat().st_mode & 0o777 == mode
+
+
+def test_a_merge_that_fails_leaves_no_new_log():
+    assert run("records merge missing.jsonl -o new.jsonl") == 1
+    assert run("records merge new.jsonl -o new.jsonl") == 1
+    assert not list(Path().iterdir())

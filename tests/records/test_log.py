@@ -3,6 +3,7 @@ import json
 import resource
 import subprocess
 import sys
+import threading
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 from sample_records import DEVICE, WORKLOAD, record, timed
 
+import fusetune.records.merge
 from fusetune import FusetuneError
 from fusetune.core.device import GPU_ARCHITECTURES
 from fusetune.core.workload import Step, Workload
@@ -122,6 +124,22 @@ def test_two_writers_and_a_merge_at_once_lose_nothing():
         merge([log], log)
         time.sleep(0.05)
     assert len({(r.knobs["span"], r.outcome) for r in read_logs([log])}) == 600
+
+
+def test_a_search_that_starts_a_log_during_a_merge_into_it_loses_nothing(monkeypatch):
+    append_records(Path("a.jsonl"), [timed(1, 0.5)])
+    search = threading.Thread(target=append_records, args=(Path("new.jsonl"), [timed(2, 0.5)]))
+    write = fusetune.records.merge._write
+
+    def late_write(*args):
+        search.start()
+        search.join(0.3)
+        write(*args)
+
+    monkeypatch.setattr(fusetune.records.merge, "_write", late_write)
+    merge([Path("a.jsonl")], Path("new.jsonl"))
+    search.join()
+    assert read_logs([Path("new.jsonl")]) == [timed(1, 0.5), timed(2, 0.5)]
 
 
 def test_a_full_disk_is_an_error_that_leaves_the_log_whole():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -18,6 +17,7 @@ from fusetune.codegen.weights import MappedWeights, UploadedWeights
 from fusetune.core.device import Gpu
 from fusetune.core.errors import FusetuneError, summarize
 from fusetune.core.manifest import Manifest, append_manifest
+from fusetune.core.scratch import scratch_folder
 from fusetune.core.workload import Workload
 from fusetune.fusion.fused import FusedGraph
 
@@ -43,8 +43,8 @@ def write_library(
     """`graphs` has one for each of the manifest's variants."""
     device = manifest.device
     passes = tvm.transform.Sequential([getattr(relax.transform, name)() for name in _VM_PASSES])
-    with tempfile.TemporaryDirectory(prefix="fusetune-") as folder:
-        weights = UploadedWeights() if isinstance(device, Gpu) else MappedWeights(Path(folder))
+    with scratch_folder() as folder:
+        weights = UploadedWeights() if isinstance(device, Gpu) else MappedWeights(folder)
         try:
             pairs = zip(manifest.variants, graphs, strict=True)
             plans = [make_plan(variant, graph, functions, weights) for variant, graph in pairs]
@@ -56,7 +56,7 @@ def write_library(
             if isinstance(weights, MappedWeights):
                 sources = weights.write_sources()
             else:
-                sources = [write_launcher(plans, weights, device.isa, Path(folder))]
+                sources = [write_launcher(plans, weights, device.isa, folder)]
             link(executable.mod, device, path, sources)
             append_manifest(path, manifest)
         except Exception as error:

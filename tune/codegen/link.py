@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import subprocess
-import tempfile
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -14,11 +13,12 @@ from fusetune.codegen.linker import find_linker
 from fusetune.codegen.nvrtc import cuda_headers
 from fusetune.core.device import Device, Gpu
 from fusetune.core.installation import package_folder
+from fusetune.core.scratch import scratch_folder
 
 
 def link(module: Any, device: Device, path: Path, sources: Sequence[Path] = ()) -> None:
     """`sources` are more C files. They can use tvm-ffi's headers, and embed their neighbours."""
-    with tempfile.TemporaryDirectory(prefix="fusetune-") as folder:
+    with scratch_folder() as folder:
         searched = [folder, package_folder("tvm_ffi") / "include", *(s.parent for s in sources)]
 
         # A module with no kernel is C source to TVM, which then adds `options` for its headers.
@@ -34,4 +34,6 @@ def link(module: Any, device: Device, path: Path, sources: Sequence[Path] = ()) 
                 raise RuntimeError(" ".join(result.stderr.split()))
 
         pack = partial(pack_imports, device) if isinstance(device, Gpu) else None
-        module.export_library(path, fcompile=run_linker, workspace_dir=folder, fpack_imports=pack)
+        module.export_library(
+            path, fcompile=run_linker, workspace_dir=str(folder), fpack_imports=pack
+        )

@@ -9,7 +9,6 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
@@ -21,7 +20,6 @@ Array = NDArray[Any]
 
 FLOATS = ("float32", "float64", "float16", "bfloat16")
 DTYPES = (*FLOATS, "int64", "int32", "int16", "int8", "uint8", "bool")
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 
 ALIGNMENT = 64
 """TVM's kernels assume that every buffer starts at a multiple of this many bytes."""
@@ -30,35 +28,46 @@ FLOAT_RANGES = (None, (0.1, 0.9), (1.1, 2.0))
 """Where to draw floats from, in turn, until a function is defined on them. None is N(0, 1)."""
 
 
+def bfloat16() -> np.dtype[Any]:
+    """Teach NumPy the type, by name too. The import can take a second, so it waits until now."""
+    import ml_dtypes
+
+    return np.dtype(ml_dtypes.bfloat16)
+
+
+def _is_bfloat16(array: Array) -> bool:
+    return array.dtype.kind == "V" and array.dtype.name == "bfloat16"
+
+
 def stored_dtype(dtype: str) -> str:
     """Kernels, and NumPy's DLPack, know bfloat16 only as its bits."""
     return "uint16" if dtype == "bfloat16" else dtype
 
 
 def as_stored(array: Array) -> Array:
-    return array.view(np.uint16) if array.dtype == BFLOAT16 else array
+    return array.view(np.uint16) if _is_bfloat16(array) else array
 
 
 def from_stored(array: Array) -> Array:
-    return array.view(BFLOAT16) if array.dtype == np.uint16 else array
+    return array.view(bfloat16()) if array.dtype == np.uint16 else array
 
 
 def is_float(array: Array) -> bool:
-    return array.dtype.kind == "f" or array.dtype == BFLOAT16
+    return array.dtype.kind == "f" or _is_bfloat16(array)
 
 
 def from_torch(tensor: Any) -> Array:
     """Return a tensor on the CPU as NumPy's, with no copy."""
     tensor, torch = tensor.detach(), sys.modules["torch"]
     if tensor.dtype == torch.bfloat16:
-        return np.asarray(tensor.view(torch.int16).numpy().view(BFLOAT16))
+        return np.asarray(tensor.view(torch.int16).numpy().view(bfloat16()))
     return np.asarray(tensor.numpy())
 
 
 def to_torch(array: Array) -> Any:
     """Undo `from_torch`."""
     torch = sys.modules["torch"]
-    if array.dtype == BFLOAT16:
+    if _is_bfloat16(array):
         return torch.from_dlpack(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_dlpack(array)
 
@@ -121,7 +130,7 @@ def read_npz(path: str | Path) -> dict[str, Array]:
     if strays := [name for name, each in arrays.items() if not isinstance(each, np.ndarray)]:
         raise FusetuneError(f"{path} is an archive, but its member {strays[0]!r} is not an array")
     # NumPy saves bfloat16 as two bytes of no type.
-    return {name: x.view(BFLOAT16) if x.dtype == "V2" else x for name, x in arrays.items()}
+    return {name: x.view(bfloat16()) if x.dtype == "V2" else x for name, x in arrays.items()}
 
 
 def write_npz(path: Path, arrays: Mapping[str, Array]) -> None:

@@ -1,13 +1,14 @@
 """Writing files so that a failure leaves what was there before."""
 
 import os
-import uuid
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from fusetune.core.errors import FusetuneError
+from fusetune.core.scratch import scratch_file
 
 
 def check_writable(path: Path) -> None:
@@ -23,15 +24,30 @@ def check_writable(path: Path) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Write under a temporary name, and rename it to `path` if all goes well."""
+    """Write under a temporary name, and rename it to `path` if all goes well.
+
+    A file that is replaced passes on its permissions, and as far as is allowed its owner and group.
+    """
     check_writable(path)
-    temporary = path.with_name(f".fusetune-{uuid.uuid4().hex}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with temporary.open("xb") as file:
-            yield file
-        temporary.replace(path)
+        with scratch_file(path.parent) as temporary:
+            with temporary.open("wb") as file:
+                _inherit_access(temporary, path)
+                yield file
+            temporary.replace(path)
     except OSError as error:
         raise FusetuneError(f"cannot write {path}: {error.strerror}") from error
-    finally:
-        temporary.unlink(missing_ok=True)
+
+
+def _inherit_access(new: Path, old: Path) -> None:
+    if not old.is_file():
+        return
+    status = old.stat()
+    for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
+        with suppress(OSError):
+            os.chown(new, owner, group)
+    # This takes access lists along. Some file systems have no permissions to set.
+    with suppress(OSError):
+        shutil.copystat(old, new)
+        new.touch()

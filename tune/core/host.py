@@ -2,13 +2,14 @@
 
 import os
 import sys
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
 from fusetune.core.device import INSTRUCTION_SETS, Cpu
 from fusetune.core.errors import FusetuneError, UsageError
 
-_CPUS = Path("/sys/devices/system/cpu")
+_CPUS, _CGROUPS = Path("/sys/devices/system/cpu"), Path("/sys/fs/cgroup")
 
 
 @cache
@@ -40,8 +41,25 @@ def physical_cores() -> int:
         _read(_CPUS / f"cpu{cpu}/topology/thread_siblings_list") or cpu
         for cpu in os.sched_getaffinity(0)
     }
-    quota, _, period = (_read(Path("/sys/fs/cgroup/cpu.max")) or "max").partition(" ")
-    return len(cores) if quota == "max" else max(1, min(len(cores), int(quota) // int(period)))
+    return max(1, min([len(cores), *_quotas()]))
+
+
+def _quotas() -> Iterator[int]:
+    """Give the limit, in CPUs, of this process's control group and of each one above it."""
+    for line in (_read(Path("/proc/self/cgroup")) or "0::/").splitlines():
+        _, controllers, name = line.split(":", 2)
+        if not controllers:
+            root, files = _CGROUPS, ["cpu.max"]
+        elif "cpu" in controllers.split(","):
+            root, files = _CGROUPS / "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        else:
+            continue
+        # A container sees its own group as the root, whatever that is named outside.
+        group = Path(name).relative_to("/")
+        for each in (group, *group.parents):
+            words = " ".join(_read(root / each / file) or "" for file in files).split()
+            if len(words) == 2 and words[0].isdigit():
+                yield int(words[0]) // int(words[1])
 
 
 def check_threads(threads: int | None) -> int:

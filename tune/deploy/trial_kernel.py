@@ -1,13 +1,12 @@
 """Builds one small layer for the target that the command line names, and checks its result."""
 
 import sys
-import tempfile
-from pathlib import Path
 
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 import fusetune
+from fusetune.core.scratch import scratch_folder
 
 
 def main(target: str) -> None:
@@ -21,8 +20,8 @@ def main(target: str) -> None:
         [numpy_helper.from_array(weights, "weights")],
     )
     model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 18)])
-    with tempfile.TemporaryDirectory(prefix="fusetune-") as folder:
-        (log := Path(folder, "empty.jsonl")).touch()
+    with scratch_folder() as folder:
+        (log := folder / "empty.jsonl").touch()
         module = fusetune.build(model, target=target, log=log)
     error = np.abs(module(x) - x.astype(np.float64) @ weights).max()
     if not error < 1e-4:

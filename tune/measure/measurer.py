@@ -5,11 +5,10 @@ from __future__ import annotations
 import itertools
 import math
 import queue
-import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
@@ -17,6 +16,7 @@ from typing import Any, Self, TypeVar
 
 from fusetune.core import host
 from fusetune.core.device import Cpu
+from fusetune.core.scratch import scratch_folder
 from fusetune.core.workload import Workload
 from fusetune.fusion.fused import FusedFunction
 from fusetune.measure import jobs
@@ -45,7 +45,8 @@ class Measurer:
         self, remote: Runners | None = None, gpu: int = 0, run_timeout: float = 10
     ) -> None:
         self._run_timeout = run_timeout
-        self._folder = tempfile.TemporaryDirectory(prefix="fusetune-")
+        self._cleanup = ExitStack()
+        self._folder = self._cleanup.enter_context(scratch_folder())
         self._numbers = itertools.count()
         self._cases: dict[Workload, Future[Path | JobError]] = {}
         self._built: dict[tuple[Workload, object], Future[Built | JobError]] = {}
@@ -71,7 +72,7 @@ class Measurer:
         self._runners.close()
         for builder in self._builders:
             builder.close()
-        self._folder.cleanup()
+        self._cleanup.close()
 
     @property
     def batch_size(self) -> int:
@@ -164,7 +165,7 @@ class Measurer:
             self._idle.put(builder)
 
     def _new_path(self, suffix: str) -> Path:
-        return Path(self._folder.name, f"{next(self._numbers)}{suffix}")
+        return self._folder / f"{next(self._numbers)}{suffix}"
 
 
 def _results(futures: Iterable[Future[T]], deadline: float) -> Iterator[T]:

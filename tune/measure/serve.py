@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import json
 import math
+import multiprocessing
 import pickle
+import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import asdict
@@ -20,6 +22,7 @@ from fusetune.core.address import Address
 from fusetune.core.device import Device
 from fusetune.core.driver import gpu_index
 from fusetune.core.errors import FusetuneError, summarize
+from fusetune.core.scratch import scratch_folder
 from fusetune.core.versions import versions
 from fusetune.measure.remote import DESCRIBE, TIME, within
 from fusetune.measure.runners import LocalRunner
@@ -84,13 +87,18 @@ def run_server(
     tvm.register_global_func(DESCRIBE, _describe, override=True)
     tvm.register_global_func(TIME, _time, override=True)
     settings = {"tracker_addr": (tracker.host, tracker.port), "key": tracker.key, "silent": True}
-    # TVM's loop ends when a client breaks off, or the tracker stays away for a minute.
-    while True:
-        state = _started(
-            lambda: PopenRPCServerState(host, ports.start, ports.stop, **settings),
-            f"{host}:{ports.start}",
-        )
-        announce(state.port)
-        state.thread.join()
-        state.sock.close()
-        time.sleep(1)
+    # Only by a fork does the process that TVM starts for a client get those two functions.
+    multiprocessing.set_start_method("fork", force=True)
+    with scratch_folder() as folder:
+        # TVM keeps each client's uploads in a temporary folder.
+        tempfile.tempdir = str(folder)
+        # Its loop ends when a client breaks off, or the tracker stays away for a minute.
+        while True:
+            state = _started(
+                lambda: PopenRPCServerState(host, ports.start, ports.stop, **settings),
+                f"{host}:{ports.start}",
+            )
+            announce(state.port)
+            state.thread.join()
+            state.sock.close()
+            time.sleep(1)

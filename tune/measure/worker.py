@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import pickle
 import signal
 import socket
 import subprocess
@@ -11,10 +12,12 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
 from fusetune.core.errors import FusetuneError, summarize
+from fusetune.core.scratch import remove_abandoned
 
 T = TypeVar("T")
 
@@ -134,25 +137,32 @@ class Worker:
 
 def serve(descriptor: int) -> None:
     """The child's main loop."""
-    threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
+    watcher = threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True)
+    watcher.start()
     import fusetune.measure.jobs  # noqa: F401 - so that no job's time-out pays for it
 
     connection = Connection(descriptor)
-    connection.send(True)
-    while True:
-        try:
-            function, args = connection.recv()
-            connection.send((True, function(*args)))
-        except EOFError:
-            return
-        except JobError as error:
-            connection.send((False, (error.kind, str(error))))
-        except Exception as error:
-            connection.send((False, ("error", summarize(error))))
+    with suppress(EOFError, OSError):
+        connection.send(True)
+        while True:
+            connection.send(_answer(connection.recv_bytes()))
+    # If the parent was killed, the watcher is about to clear up after it.
+    watcher.join(3)
+
+
+def _answer(request: bytes) -> tuple[bool, Any]:
+    try:
+        function, args = pickle.loads(request)
+        return True, function(*args)
+    except JobError as error:
+        return False, (error.kind, str(error))
+    except Exception as error:
+        return False, ("error", summarize(error))
 
 
 def _exit_with_parent(parent: int) -> None:
     """A worker inside an endless kernel would never notice that its connection has closed."""
     while os.getppid() == parent:
         time.sleep(1)
+    remove_abandoned()
     os._exit(1)

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, Protocol
 import numpy as np
 
 from fusetune.core import driver, host
-from fusetune.core.arrays import from_stored, to_torch
+from fusetune.core.arrays import bfloat16, from_stored, to_torch
 from fusetune.core.device import Cpu
 from fusetune.core.errors import FusetuneError, UsageError
 from fusetune.core.files import replacing
@@ -66,6 +66,8 @@ class Module:
         self._names = [spec.name for spec in self.inputs]
         self._takes_nested = any(spec.path for spec in self.inputs)
         self._gives_bfloat16 = any(spec.dtype == "bfloat16" for spec in self.outputs)
+        if any(spec.dtype == "bfloat16" for spec in self.inputs):
+            bfloat16()
         self._has_lengths = any(each.results != each.outputs for each in manifest.variants)
         self._picker = VariantPicker(manifest.variants)
         self._obstacle = obstacle(manifest.device, gpu, manifest.ptx_release)
