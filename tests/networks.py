@@ -4,6 +4,7 @@ import copy
 
 import numpy as np
 import onnx
+import pytest
 import torch
 from onnx import helper, numpy_helper
 from torch import nn
@@ -16,6 +17,8 @@ from fusetune.frontends.resolve import import_model
 from fusetune.fusion.options import FusionOptions
 from fusetune.fusion.passes import fuse
 from fusetune.search.task import make_tasks
+
+TARGETS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 class Function(nn.Module):

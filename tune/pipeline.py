@@ -139,8 +139,10 @@ def compile_model(request: Request, reporter: Reporter) -> Outcome:
             race = race_modules(module, rival, [own[0].inputs for own in samples], request.gpu)
             module = rival if race.is_won else module
         reporter.stage(f"verifying against {models[0].reference.name}")
+        calls = [sample.inputs for own in samples for sample in own]
+        results = map(module.run, calls)
         verdicts = [
-            verify_module(module, model, own, _tolerance(request, model))
+            verify_module([next(results) for _ in own], model, own, _tolerance(request, model))
             for model, own in zip(models, samples, strict=True)
         ]
         error = max(each.error for each in verdicts)

@@ -94,6 +94,9 @@ def by_statements(
     def body(sources: Sequence[Any], targets: Sequence[Any]) -> Any:
         with IRBuilder() as builder:
             with tir.attr(0, "fusetune.statements", 0):
+                # Or TVM would move scratch that one loop uses into that loop, and shrink it there.
+                for each in targets[1:]:
+                    tir.evaluate(each.data)
                 write(*map(Vector, (*sources, *targets)))
             return builder.get()
 

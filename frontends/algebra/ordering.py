@@ -46,7 +46,7 @@ def _order(x: Any, *, length: int, count: int, largest: bool) -> Any:
     rows, keys = size // length, te.compute(x.shape, lambda i: _key(x(i), largest))
 
     def write(given: Vector, result: Vector, *scratch: Vector) -> None:
-        source, target = (scratch[0], scratch[1]), (scratch[2], scratch[3])
+        source, target = (scratch[0], scratch[1]), (scratch[-2], scratch[-1])
         _sort_first_runs(given, source, rows, length)
         run = _FIRST_RUN
         while run < length:
@@ -55,7 +55,8 @@ def _order(x: Any, *, length: int, count: int, largest: bool) -> Any:
         with loops.parallel(rows * count) as i:
             result[i] = source[1][i // count * length + i % count]
 
-    scratch = [(size, str(keys.dtype)), (size, "int32" if length < 2**31 else "int64")] * 2
+    scratch = [(size, str(keys.dtype)), (size, "int32" if length < 2**31 else "int64")]
+    scratch *= 2 if length > _FIRST_RUN else 1
     return loops.by_statements(write, [keys], [(rows * count, "int64"), *scratch])
 
 

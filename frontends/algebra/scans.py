@@ -11,8 +11,7 @@ from tvm import tirx
 from fusetune.frontends.algebra import loops
 from fusetune.frontends.algebra.indexing import look_up
 from fusetune.frontends.algebra.lengths import filled, with_length
-from fusetune.frontends.algebra.loops import Variable, Vector
-from fusetune.frontends.algebra.reductions import reduce
+from fusetune.frontends.algebra.loops import Variable, Vector, fixed, long
 from fusetune.frontends.algebra.shapes import pad
 from fusetune.frontends.algebra.tensor import Tensor, emit_kernel
 
@@ -59,17 +58,21 @@ def scan(op: str, x: Tensor, axis: int, *, exclusive: bool = False) -> Tensor:
     return result.reshape(x.shape).relabelled(x.live)
 
 
-def _positions(mask: Any, starts: Any, *, capacity: int) -> Any:
-    def write(flags: Vector, firsts: Vector, positions: Vector) -> None:
-        with loops.parallel(capacity) as place:
-            positions[place] = 0
-        with loops.parallel(int(starts.shape[0])) as chunk:
-            place = Variable(firsts[chunk])
-            with loops.serial(_CHUNK) as step, loops.when(tirx.NE(flags[chunk * _CHUNK + step], 0)):
-                positions[place.value] = chunk * _CHUNK + step
-                place.value += 1
+def _positions(ranks: Any, *, capacity: int, length: int) -> Any:
+    """Search for each result: the first place at which the count of true elements exceeds it."""
 
-    return loops.by_statements(write, [mask, starts], [(capacity, "int64")])
+    def write(counted: Vector, positions: Vector) -> None:
+        with loops.parallel(capacity) as number:
+            low = Variable(0)
+            high = Variable(tirx.Select(number < counted[length - 1], long(length - 1), long(0)))
+            with loops.while_(low.value < high.value):
+                middle = fixed((low.value + high.value) // 2)
+                is_after = fixed(counted[middle] <= number)
+                low.value = tirx.Select(is_after, middle + 1, low.value)
+                high.value = tirx.Select(is_after, high.value, middle)
+            positions[number] = low.value
+
+    return loops.by_statements(write, [ranks], [(capacity, "int64")])
 
 
 def true_positions(mask: Tensor) -> Tensor:
@@ -78,14 +81,20 @@ def true_positions(mask: Tensor) -> Tensor:
         return Tensor(np.flatnonzero(mask.array))
     if mask.live and prod(mask.shape[: mask.live.axis]) > 1:
         raise ValueError("the positions in its operand depend on that operand's own length")
-    flags = filled(mask.astype("bool"), False).reshape([-1]).astype("int32")
-    flags = pad(flags, [(0, -mask.size % _CHUNK)])
-    counts = reduce("sum", flags.reshape([-1, _CHUNK]), [1], False).astype("int64")
-    starts = scan("cumsum", counts, 0, exclusive=True)
+    flags = filled(mask.astype("bool"), False).reshape([-1]).astype("int64")
+    # In two levels, so that no thread has to count the whole mask.
+    chunk = min(_CHUNK, mask.size)
+    ranks = scan("cumsum", pad(flags, [(0, -mask.size % chunk)]).reshape([-1, chunk]), 1)
+    if mask.size > chunk:
+        ranks += scan("cumsum", ranks.slice(1, -1, None), 0, exclusive=True)
+    ranks = ranks.reshape([-1])
     # An axis of capacity 1 could not be told from others of that size.
-    positions = emit_kernel("true_positions", _positions, flags, starts, capacity=max(mask.size, 2))
+    capacity = max(mask.size, 2)
+    positions = emit_kernel(
+        "true_positions", _positions, ranks, capacity=capacity, length=mask.size
+    )
     positions.below = mask.size
-    return with_length(positions, 0, reduce("sum", counts, None, False))
+    return with_length(positions, 0, ranks.slice(0, -1, None).reshape([]))
 
 
 def compress(x: Tensor, mask: Tensor, axis: int) -> Tensor:

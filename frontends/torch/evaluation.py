@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import nn
+from torch import fx, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 
 @contextmanager
@@ -46,3 +47,22 @@ def _zero_padding_as_the_fast_path_does(encoder: nn.TransformerEncoder, undo: Ex
     undo.enter_context(encoder.register_forward_pre_hook(lambda *_: calls.append(None)))
     undo.enter_context(encoder.register_forward_hook(lambda *_: calls.pop()))
     undo.enter_context(encoder.layers[-1].register_forward_hook(zeroed, with_kwargs=True))
+
+
+def settling_ties(graph: fx.Graph) -> AbstractContextManager[object]:
+    """torch's top-k may put equal values in any order. As a reference, it has to pick ours."""
+    has_top_k = any(node.target is torch.ops.aten.topk.default for node in graph.nodes)
+    return _StableTopK() if has_top_k else nullcontext()  # type: ignore[no-untyped-call]
+
+
+class _StableTopK(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_top_k = func is torch.ops.aten.topk.default and args[0].dim()
+        return (_top_k if is_top_k else func)(*args, **kwargs or {})
+
+
+def _top_k(
+    x: torch.Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> Any:
+    ordered = x.sort(dim=dim, descending=largest, stable=True)
+    return tuple(each.narrow(dim, 0, k).contiguous() for each in ordered)

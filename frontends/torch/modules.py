@@ -25,7 +25,7 @@ from fusetune.frontends.algebra.graph import trace_graph
 from fusetune.frontends.inputs import Given, InputHint, example_hint
 from fusetune.frontends.model import Model, NamedReference
 from fusetune.frontends.sizes import Declared, Sizing, fix_sizes, match_hints
-from fusetune.frontends.torch.evaluation import evaluating
+from fusetune.frontends.torch.evaluation import evaluating, settling_ties
 from fusetune.frontends.torch.outputs import named_outputs
 from fusetune.frontends.torch.translate import WRAPPED, decompose, translate
 
@@ -159,7 +159,7 @@ def _import(flat: _Flat, sizing: Sizing) -> Model:
         return tuple(to_torch(np.array(inputs[spec.name])) for spec in sizing.inputs)
 
     def reference(inputs: Mapping[str, Array]) -> list[Array]:
-        with evaluating(flat):
+        with evaluating(flat), settling_ties(program.graph):
             return list(map(from_torch, flat(*tensors(inputs))))
 
     exported = _export(flat, tensors(stand_ins | dict(sizing.examples)))

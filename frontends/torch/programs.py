@@ -25,6 +25,7 @@ from fusetune.frontends.file_kinds import misread
 from fusetune.frontends.inputs import Given, InputHint, example_hint
 from fusetune.frontends.model import Model, NamedReference
 from fusetune.frontends.sizes import Declared, fix_sizes
+from fusetune.frontends.torch.evaluation import settling_ties
 from fusetune.frontends.torch.node import dtype_name
 from fusetune.frontends.torch.outputs import named_outputs
 from fusetune.frontends.torch.translate import decompose, input_nodes, translate
@@ -58,7 +59,7 @@ def import_program(program: ExportedProgram, given: Given) -> list[Model]:
         tensors = {name: to_torch(np.array(each)) for name, each in inputs.items()}
         flat = [each.value if hasattr(each, "value") else tensors[each.name] for each in arguments]
         args, kwargs = pytree.tree_unflatten(flat, structure)
-        with torch.no_grad():
+        with torch.no_grad(), settling_ties(program.graph):
             results = pytree.tree_leaves(forward(*args, **kwargs))
         return [from_torch(each) for each in results if each is not None]
 

@@ -61,8 +61,8 @@ def make_plan(
     weights: Weights,
 ) -> Plan:
     """Pack each kernel's constants into `weights`, and give it the scratch buffers it declares."""
-    # The graph's own buffers count from 0.
-    unused = itertools.count(-1, -1)
+    taken = [number for call in graph.calls for number in (*call.inputs, *call.outputs)]
+    unused = itertools.count(min([0, *taken]) - 1, -1)
     calls = []
     for call in graph.calls:
         function, arguments = functions[call.workload], []

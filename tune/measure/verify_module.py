@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import ml_dtypes
 import numpy as np
 
 from fusetune.core.arrays import FLOAT_RANGES, Array, is_float, random_array
@@ -14,7 +15,8 @@ from fusetune.measure.compare import compare, is_informative
 from fusetune.runtime.module import Module
 
 _NUDGE = 1e-5
-"""The relative change of the inputs that stands for rounding in another order."""
+"""The relative change of the inputs that stands for rounding in another order, if their type can
+show one so small."""
 _NUDGES = 6
 _PLAUSIBLE_ROUNDING = 0.1
 
@@ -67,22 +69,27 @@ def draw_samples(model: Model, seed: int) -> list[Sample]:
 
 
 def verify_module(
-    module: Module, model: Model, samples: Sequence[Sample], tolerance: float
+    results: Sequence[Mapping[str, Array]],
+    model: Model,
+    samples: Sequence[Sample],
+    tolerance: float,
 ) -> Verdict:
-    """Raise FusetuneError unless `module` agrees with every sample."""
+    """Raise FusetuneError unless a module's `results` agree with the `samples`, one by one."""
     errors, notes = [0.0], set()
-    for sample in samples:
-        outputs = module.run(sample.inputs)
+    for outputs, sample in zip(results, samples, strict=True):
         nudged: list[Sequence[Array]] = []
         for position, name in enumerate(model.output_names):
             output, expected = outputs[name], sample.expected[position]
             result = compare(output, expected, tolerance)
             if result.problem:
                 nudged = nudged or _nudged_references(model, sample)
-                result = compare(output, expected, tolerance, [each[position] for each in nudged])
+                # A value at a threshold can change even an output's length.
+                references = (expected, *(each[position] for each in nudged))
+                if alike := [each for each in references if each.shape == output.shape]:
+                    result = compare(output, alike[0], tolerance, alike[1:])
                 notes.add(
                     f"output {name!r} is ill-conditioned: it agrees only as closely as "
-                    f"{model.reference.name} does with itself on inputs changed by {_NUDGE:g}"
+                    f"{model.reference.name} does with itself on inputs changed in their last bits"
                 )
             if result.problem:
                 remedy = (
@@ -115,7 +122,8 @@ def _nudged_references(model: Model, sample: Sample) -> list[Sequence[Array]]:
     def nudge(array: Array) -> Array:
         if not is_float(array):
             return array
-        return np.asarray(array * (1 + _NUDGE * rng.standard_normal(array.shape)), array.dtype)
+        size = max(_NUDGE, float(ml_dtypes.finfo(array.dtype).eps))
+        return np.asarray(array * (1 + size * rng.standard_normal(array.shape)), array.dtype)
 
     return [
         model.reference({name: nudge(each) for name, each in sample.inputs.items()})
