@@ -37,6 +37,7 @@ class Model:
     """A network at one set of sizes, whose outputs are named `output_names`.
 
     `reweighted` imports it again at all its sizes, with other values for some of its weights.
+    `unrounded` computes a model of half precision in float32.
     """
 
     traced: Traced
@@ -45,6 +46,7 @@ class Model:
     reference: Reference
     notes: tuple[str, ...] = ()
     reweighted: Callable[[Mapping[str, Array]], list[Model]] | None = None
+    unrounded: Callable[[Mapping[str, Array]], Sequence[Array]] | None = None
 
     @property
     def module(self) -> tvm.IRModule:

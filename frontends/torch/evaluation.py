@@ -1,14 +1,21 @@
-"""Puts a module into the state in which it is exported, and in which it serves as a reference."""
+"""The ways in which torch runs a model for us: to export it, and as a reference."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import fx, nn
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, TensorArgument
+from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from fusetune.core.arrays import Array, from_torch, to_torch
+from fusetune.core.manifest import TensorSpec
 
 
 @contextmanager
@@ -66,3 +73,34 @@ def _top_k(
 ) -> Any:
     ordered = x.sort(dim=dim, descending=largest, stable=True)
     return tuple(each.narrow(dim, 0, k).contiguous() for each in ordered)
+
+
+def run_in_float32(
+    program: ExportedProgram, specs: Sequence[TensorSpec], inputs: Mapping[str, Array]
+) -> list[Array]:
+    """Run a decomposed program with float32 in the place of half precision, but for its outputs."""
+    tensors = (to_torch(np.array(inputs[spec.name])) for spec in specs)
+    weights = {**program.state_dict, **program.constants}
+    values = [
+        next(tensors)
+        if spec.kind is InputKind.USER_INPUT and isinstance(spec.arg, TensorArgument)
+        else weights.get(spec.target or "", getattr(spec.arg, "value", None))
+        for spec in program.graph_signature.input_specs
+    ]
+    with torch.no_grad(), settling_ties(program.graph):
+        results = _Widening(program.graph_module).run(*values)
+    nodes: Any = program.graph.output_node().args[0]
+    pairs = zip(results, nodes, strict=True)
+    return [from_torch(each.to(node.meta["val"].dtype)) for each, node in pairs if node is not None]
+
+
+class _Widening(fx.Interpreter):
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        args, kwargs = pytree.tree_map(_widened, (args, kwargs))
+        return target(*args, **kwargs)
+
+
+def _widened(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.to(_widened(value.dtype))
+    return torch.float32 if value is torch.float16 or value is torch.bfloat16 else value

@@ -25,7 +25,7 @@ from fusetune.frontends.algebra.graph import trace_graph
 from fusetune.frontends.inputs import Given, InputHint, example_hint
 from fusetune.frontends.model import Model, NamedReference
 from fusetune.frontends.sizes import Declared, Sizing, fix_sizes, match_hints
-from fusetune.frontends.torch.evaluation import evaluating, settling_ties
+from fusetune.frontends.torch.evaluation import evaluating, run_in_float32, settling_ties
 from fusetune.frontends.torch.outputs import named_outputs
 from fusetune.frontends.torch.translate import WRAPPED, decompose, translate
 
@@ -165,7 +165,9 @@ def _import(flat: _Flat, sizing: Sizing) -> Model:
     exported = _export(flat, tensors(stand_ins | dict(sizing.examples)))
     program = decompose(exported, [spec.name for spec in sizing.inputs])
     traced = trace_graph(sizing.inputs, partial(translate, program))
-    return Model(traced, flat.output_names(), sizing, NamedReference("torch", reference))
+    named = NamedReference("torch", reference)
+    unrounded = partial(run_in_float32, program, sizing.inputs)
+    return Model(traced, flat.output_names(), sizing, named, unrounded=unrounded)
 
 
 def _export(flat: _Flat, tensors: tuple[torch.Tensor, ...]) -> torch.export.ExportedProgram:

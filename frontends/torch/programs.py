@@ -24,8 +24,8 @@ from fusetune.frontends.algebra.graph import trace_graph
 from fusetune.frontends.file_kinds import misread
 from fusetune.frontends.inputs import Given, InputHint, example_hint
 from fusetune.frontends.model import Model, NamedReference
-from fusetune.frontends.sizes import Declared, fix_sizes
-from fusetune.frontends.torch.evaluation import settling_ties
+from fusetune.frontends.sizes import Declared, Sizing, fix_sizes
+from fusetune.frontends.torch.evaluation import run_in_float32, settling_ties
 from fusetune.frontends.torch.node import dtype_name
 from fusetune.frontends.torch.outputs import named_outputs
 from fusetune.frontends.torch.translate import decompose, input_nodes, translate
@@ -67,7 +67,7 @@ def import_program(program: ExportedProgram, given: Given) -> list[Model]:
     outputs = [spec.arg for spec in signature.output_specs if spec.kind is OutputKind.USER_OUTPUT]
     results = [each.value if hasattr(each, "value") else fakes[each.name] for each in outputs]
     names = tuple(named_outputs(pytree.tree_unflatten(results, program.call_spec.out_spec)))
-    translation = partial(translate, decompose(program, [each.name for each in declared]))
+    decomposed = decompose(program, [each.name for each in declared])
 
     def reweighted(weights: Mapping[str, Array]) -> list[Model]:
         changed = copy.deepcopy(program)
@@ -75,11 +75,13 @@ def import_program(program: ExportedProgram, given: Given) -> list[Model]:
             changed.state_dict[name].detach().copy_(torch.from_numpy(values))
         return import_program(changed, given)
 
-    named = NamedReference("torch", reference)
-    return [
-        Model(trace_graph(each.inputs, translation), names, each, named, (), reweighted)
-        for each in sizings
-    ]
+    def model(sizing: Sizing) -> Model:
+        traced = trace_graph(sizing.inputs, partial(translate, decomposed))
+        named = NamedReference("torch", reference)
+        unrounded = partial(run_in_float32, decomposed, sizing.inputs)
+        return Model(traced, names, sizing, named, (), reweighted, unrounded)
+
+    return list(map(model, sizings))
 
 
 def _paths(program: ExportedProgram, placeholders: Sequence[str]) -> dict[str, Keys]:

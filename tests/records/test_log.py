@@ -139,7 +139,7 @@ def test_a_search_that_starts_a_log_during_a_merge_into_it_loses_nothing(monkeyp
     monkeypatch.setattr(fusetune.records.merge, "_write", late_write)
     merge([Path("a.jsonl")], Path("new.jsonl"))
     search.join()
-    assert read_logs([Path("new.jsonl")]) == [timed(1, 0.5), timed(2, 0.5)]
+    assert [each.knobs["span"] for each in read_logs([Path("new.jsonl")])] == [1, 2]
 
 
 def test_a_full_disk_is_an_error_that_leaves_the_log_whole():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 
 import ml_dtypes
 import numpy as np
@@ -77,14 +78,23 @@ def verify_module(
     """Raise FusetuneError unless a module's `results` agree with the `samples`, one by one."""
     errors, notes = [0.0], set()
     for outputs, sample in zip(results, samples, strict=True):
-        nudged: list[Sequence[Array]] = []
+        nudged = cache(partial(_nudged_references, model, sample))
+        unrounded = cache(partial(model.unrounded, sample.inputs)) if model.unrounded else None
         for position, name in enumerate(model.output_names):
             output, expected = outputs[name], sample.expected[position]
             result = compare(output, expected, tolerance)
+            if result.problem and model.traced.widened and unrounded:
+                closer = compare(output, unrounded()[position], tolerance)
+                if not closer.problem:
+                    notes.add(
+                        f"output {name!r} agrees with the model in float32, which the module "
+                        f"computes in, but not with {model.reference.name} in half precision: "
+                        f"{result.problem}"
+                    )
+                    result = closer
             if result.problem:
-                nudged = nudged or _nudged_references(model, sample)
                 # A value at a threshold can change even an output's length.
-                references = (expected, *(each[position] for each in nudged))
+                references = (expected, *(each[position] for each in nudged()))
                 if alike := [each for each in references if each.shape == output.shape]:
                     result = compare(output, alike[0], tolerance, alike[1:])
                 notes.add(
