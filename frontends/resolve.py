@@ -20,7 +20,12 @@ if TYPE_CHECKING:
 
 _HUB = "hf:"
 _ATTRIBUTE = re.compile(r"(?P<source>.+\.py|[\w.]+):(?P<name>[\w.]+)")
-_KINDS = ("Module", "ExportedProgram", "ModelProto", "IRModule", "PrimFunc")
+_KINDS = {
+    "torch": ("Module", "ExportedProgram"),
+    "onnx": ("ModelProto",),
+    "tvm": ("IRModule", "PrimFunc"),
+    "fusetune": ("AtenGraph",),
+}
 
 
 def model_name(source: str) -> str:
@@ -103,7 +108,7 @@ def _import_file(path: Path, text: str, given: Given) -> list[Model]:
 def _kind(source: Any) -> str | None:
     """Go by the names of classes, so that no framework has to be imported to ask."""
     for cls in type(source).__mro__:
-        if cls.__module__.partition(".")[0] in ("torch", "onnx", "tvm") and cls.__name__ in _KINDS:
+        if cls.__name__ in _KINDS.get(cls.__module__.partition(".")[0], ()):
             return cls.__name__
     return None
 
@@ -122,6 +127,10 @@ def _import_object(source: Any, given: Given) -> list[Model]:
             from fusetune.frontends.torch.programs import import_program
 
             return import_program(source, given)
+        case "AtenGraph":
+            from fusetune.frontends.torch.graphs import import_graph
+
+            return import_graph(source, given)
         case "IRModule" | "PrimFunc":
             from fusetune.frontends.tvmscript.source import import_tvmscript
 

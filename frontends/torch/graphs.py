@@ -1,0 +1,59 @@
+"""Imports a graph of ATen operators that has been traced already, as torch.compile's parts are."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import fx
+
+from fusetune.core.arrays import Array, from_torch, to_torch
+from fusetune.frontends.algebra.graph import trace_graph
+from fusetune.frontends.algebra.tensor import Tensor
+from fusetune.frontends.algebra.trace import CURRENT
+from fusetune.frontends.inputs import Given
+from fusetune.frontends.model import Model, NamedReference, numbered_outputs
+from fusetune.frontends.sizes import Declared, fix_sizes
+from fusetune.frontends.torch.translate import translate_graph
+
+Constants = Mapping[fx.Node, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class AtenGraph:
+    """A decomposed `graph` with no writes, each of whose placeholders is an input or a constant.
+
+    `reference` computes the results from those two, by the operators as they were before.
+    """
+
+    graph: fx.Graph
+    constants: Constants
+    inputs: Sequence[fx.Node]
+    results: Sequence[fx.Node]
+    reference: Callable[[Sequence[torch.Tensor], Constants], Sequence[torch.Tensor]]
+
+
+def import_graph(source: AtenGraph, given: Given) -> list[Model]:
+    """`given` has an example of each input."""
+    (sizing,) = fix_sizes([Declared(f"tensors_{i}") for i in range(len(source.inputs))], given)
+
+    def translate(tensors: Sequence[Tensor]) -> list[Tensor]:
+        for node, weight in source.constants.items():
+            if weight.dtype == torch.float32:
+                CURRENT.get().weights[node.name] = from_torch(weight)
+        inputs = dict(zip(source.inputs, tensors, strict=True))
+        return translate_graph(source.graph, source.constants, inputs, source.results)
+
+    def reference(inputs: Mapping[str, Array]) -> list[Array]:
+        tensors = [to_torch(np.array(inputs[spec.name])) for spec in sizing.inputs]
+        with torch.no_grad():
+            return list(map(from_torch, source.reference(tensors, source.constants)))
+
+    def reweighted(weights: Mapping[str, Array]) -> list[Model]:
+        changed = {n: to_torch(weights[n.name]) for n in source.constants if n.name in weights}
+        return import_graph(replace(source, constants={**source.constants, **changed}), given)
+
+    traced, names = trace_graph(sizing.inputs, translate), numbered_outputs(len(source.results))
+    return [Model(traced, names, sizing, NamedReference("torch", reference), (), reweighted)]
