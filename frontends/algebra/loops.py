@@ -38,11 +38,7 @@ class Variable:
     """A number that one iteration of a parallel loop keeps for itself."""
 
     def __init__(self, first: Expr, dtype: str = "int64") -> None:
-        # Without the annotation, TVM would take a CPU's cell from its workspace pool.
-        cell = tir.alloc_buffer(
-            [1], dtype, scope="local", layout=None, annotations={"disable_lower_builtin": True}
-        )
-        self._cell = Vector(cell)
+        self._cell = Vector(tir.alloc_buffer([1], dtype, scope="local", layout=None))
         self.value = first
 
     @property

@@ -1,19 +1,21 @@
 """Sorting and top-k, by one merge sort for every device.
 
     keys: each value as an integer that orders as the value does, with NaN above all
-    for runs of 8:                            each element counts the ones that come before it
+    for short runs:                           insertion sort
     until one run is left:
         for segments of each merged pair:     search for the segment's start, then merge in order
 
-A run keeps only its first k elements, so a small k takes linear time.
+A run keeps only its first k elements. With a small k the first runs can thus be long, and most
+elements cost one comparison.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from tvm import te, tirx
+from tvm import tirx
 
 from fusetune.frontends.algebra import elementwise as el
 from fusetune.frontends.algebra import loops
@@ -22,7 +24,9 @@ from fusetune.frontends.algebra.lengths import filled, with_length
 from fusetune.frontends.algebra.loops import Expr, Variable, Vector, fixed, long
 from fusetune.frontends.algebra.tensor import Tensor, emit_kernel
 
-_FIRST_RUN, _SEGMENT = 8, 32
+_SEGMENT = 32
+"""The elements of a merged run that one thread writes."""
+_LARGEST_SMALL_K = 128
 
 Runs = tuple[Vector, Vector]
 """Keys, and where each was in its row."""
@@ -35,40 +39,49 @@ def _key(value: Expr, largest: bool) -> Expr:
         integer = dtype.replace("float", "int")
         top = tirx.const(np.iinfo(integer).max, integer)
         bits = tirx.reinterpret(integer, value)
-        magnitude = tirx.bitwise_and(bits, top)
-        value = tirx.Select(tirx.isnan(value), top, tirx.Select(bits < 0, -magnitude, magnitude))
+        # This negates by the sign with no branch, which a processor could not predict.
+        sign = tirx.shift_right(bits, tirx.const(np.iinfo(integer).bits - 1, integer))
+        signed = tirx.bitwise_xor(tirx.bitwise_and(bits, top), sign) - sign
+        value = tirx.Select(tirx.isnan(value), top, signed)
     return tirx.bitwise_not(value) if largest else value
 
 
 def _order(x: Any, *, length: int, count: int, largest: bool) -> Any:
     """Return the places of the first `count` of each row of `length`."""
     size = int(x.shape[0])
-    rows, keys = size // length, te.compute(x.shape, lambda i: _key(x(i), largest))
+    rows, run = size // length, min(32 * count, 1024) if count <= _LARGEST_SMALL_K else 16
 
     def write(given: Vector, result: Vector, *scratch: Vector) -> None:
-        source, target = (scratch[0], scratch[1]), (scratch[-2], scratch[-1])
-        _sort_first_runs(given, source, rows, length)
-        run = _FIRST_RUN
-        while run < length:
-            _merge(source, target, rows, length, run, count)
-            source, target, run = target, source, 2 * run
+        source, target, merged = (scratch[0], scratch[1]), (scratch[-2], scratch[-1]), run
+        _sort_runs(lambda i: _key(given[i], largest), source, rows, length, run, count)
+        while merged < length:
+            _merge(source, target, rows, length, merged, count)
+            source, target, merged = target, source, 2 * merged
         with loops.parallel(rows * count) as i:
             result[i] = source[1][i // count * length + i % count]
 
-    scratch = [(size, str(keys.dtype)), (size, "int32" if length < 2**31 else "int64")]
-    scratch *= 2 if length > _FIRST_RUN else 1
-    return loops.by_statements(write, [keys], [(rows * count, "int64"), *scratch])
+    keys, places = str(x.dtype).replace("float", "int"), "int32" if length < 2**31 else "int64"
+    scratch = [(size, keys), (size, places)] * (2 if length > run else 1)
+    return loops.by_statements(write, [x], [(rows * count, "int64"), *scratch])
 
 
-def _sort_first_runs(keys: Vector, target: Runs, rows: int, length: int) -> None:
-    with loops.parallel(rows * length) as i:
-        place, key = fixed(i % length), fixed(keys[i])
-        start, rank = fixed(i - place % _FIRST_RUN), Variable(0)
-        with loops.serial(_FIRST_RUN) as step, loops.when(start + step < i - place + length):
-            other = keys[start + step]
-            is_ahead = tirx.Or(other < key, tirx.And(tirx.EQ(other, key), start + step < i))
-            rank.value += is_ahead.astype("int64")
-        target[0][start + rank.value], target[1][start + rank.value] = key, place
+def _sort_runs(
+    key_at: Callable[[Expr], Expr], target: Runs, rows: int, length: int, run: int, count: int
+) -> None:
+    runs, (keys, places) = -(-length // run), target
+    with loops.parallel(rows * runs) as number:
+        first = fixed(number % runs * run)
+        start = fixed(number // runs * length + first)
+        with loops.serial(fixed(tirx.min(length - first, long(run)))) as step:
+            key = fixed(key_at(start + step))
+            with loops.when(tirx.if_then_else(step < count, True, key < keys[start + count - 1])):
+                hole = Variable(start + tirx.min(step, long(count - 1)))
+                is_behind = tirx.if_then_else(hole.value > start, key < keys[hole.value - 1], False)
+                with loops.while_(is_behind):
+                    for each in target:
+                        each[hole.value] = each[hole.value - 1]
+                    hole.value -= 1
+                keys[hole.value], places[hole.value] = key, first + step
 
 
 def _merge(source: Runs, target: Runs, rows: int, length: int, run: int, count: int) -> None:
@@ -94,11 +107,11 @@ def _merge(source: Runs, target: Runs, rows: int, length: int, run: int, count: 
         with loops.serial(fixed(tirx.min(remaining, long(_SEGMENT)))) as step:
             a, b = taken.value, first + step - taken.value
             both_left = tirx.if_then_else(a < lefts, keys[left + a] <= keys[left + run + b], False)
-            is_left = fixed(tirx.if_then_else(b < rights, both_left, True))
-            at = fixed(tirx.Select(is_left, left + a, left + run + b))
+            is_left = fixed(tirx.if_then_else(b < rights, both_left, True).astype("int64"))
+            at = fixed(left + run + b + is_left * (a - run - b))
             for written, read in zip(target, source, strict=True):
                 written[left + first + step] = read[at]
-            taken.value += is_left.astype("int64")
+            taken.value += is_left
 
 
 def top_k(x: Tensor, count: int, axis: int, *, largest: bool) -> list[Tensor]:

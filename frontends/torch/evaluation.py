@@ -57,22 +57,24 @@ def _zero_padding_as_the_fast_path_does(encoder: nn.TransformerEncoder, undo: Ex
 
 
 def settling_ties(graph: fx.Graph) -> AbstractContextManager[object]:
-    """torch's top-k may put equal values in any order. As a reference, it has to pick ours."""
-    has_top_k = any(node.target is torch.ops.aten.topk.default for node in graph.nodes)
-    return _StableTopK() if has_top_k else nullcontext()  # type: ignore[no-untyped-call]
+    """torch's sorts may put equal values in any order. As a reference, they have to pick ours."""
+    sorts = any(word in str(node.target) for node in graph.nodes for word in ("sort", "topk"))
+    return _StableOrder() if sorts else nullcontext()  # type: ignore[no-untyped-call]
 
 
-class _StableTopK(TorchDispatchMode):
+class _StableOrder(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_top_k = func is torch.ops.aten.topk.default and args[0].dim()
-        return (_top_k if is_top_k else func)(*args, **kwargs or {})
+        aten = torch.ops.aten
+        stable = {aten.topk.default: _top_k, aten.sort.default: _sort, aten.sort.stable: _sort}
+        return (stable[func] if func in stable and args[0].dim() else func)(*args, **kwargs or {})
 
 
-def _top_k(
-    x: torch.Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
-) -> Any:
-    ordered = x.sort(dim=dim, descending=largest, stable=True)
-    return tuple(each.narrow(dim, 0, k).contiguous() for each in ordered)
+def _sort(x: torch.Tensor, dim: int = -1, descending: bool = False, stable: Any = None) -> Any:
+    return tuple(x.sort(dim=dim, descending=descending, stable=True))
+
+
+def _top_k(x: torch.Tensor, k: int, dim: int = -1, largest: bool = True, sorted: Any = True) -> Any:
+    return tuple(each.narrow(dim, 0, k).contiguous() for each in _sort(x, dim, largest))
 
 
 def run_in_float32(

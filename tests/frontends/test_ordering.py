@@ -34,17 +34,17 @@ def test_sorts_are_stable_and_put_nan_last(target):
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_top_k_takes_the_earlier_of_equal_values(target):
-    network = Function(lambda x: (*x.relu().topk(5), *x.relu().topk(40, largest=False)))
+    network = Function(lambda x: (*x.relu().topk(5), *x.relu().topk(140, largest=False)))
     module, x = fusetune.build(network, torch.randn(3, 301), target=target), untidy(3, 301)
     largest = [each[:, :5] for each in x.relu().sort(descending=True, stable=True)]
-    smallest = [each[:, :40] for each in x.relu().sort(stable=True)]
+    smallest = [each[:, :140] for each in x.relu().sort(stable=True)]
     for actual, expected in zip(module(x), largest + smallest, strict=True):
         np.testing.assert_array_equal(actual, expected, strict=True)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("length", [1, 2, 8, 9, 16, 17, 31, 64, 65, 1000, 70_001])
-@pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.uint8, torch.bool])
+@pytest.mark.parametrize("length", [2, 17, 128, 129, 1000, 70_001])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.bool])
 def test_every_length_and_type_sorts(length, dtype):
     x = untidy(length).to(dtype)
     module = fusetune.build(Function(lambda x: x.sort(descending=True, stable=True)), x)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import s_tir, tirx
 
 from fusetune.codegen.dependent_launch import launch_dependently
@@ -33,6 +34,19 @@ def _by_origin(direct: list[Any], stock: Any) -> Any:
     return tvm.transform.module_pass(lower, opt_level=0)
 
 
+def _keep_variables_on_stack(function: tirx.PrimFunc, *_: Any) -> tirx.PrimFunc:
+    """TVM would ask its workspace pool for each local cell, which could then be in no register."""
+
+    def marked(allocation: Any) -> Any:
+        buffer = allocation.buffer
+        if buffer.scope() != "local" or any(size != 1 for size in buffer.ty.shape):
+            return allocation
+        mark = {"disable_lower_builtin": tirx.IntImm("bool", 1)}
+        return tirx.AllocBuffer(buffer, {**allocation.annotations, **mark})
+
+    return function.with_body(tvm_ffi.structural_map(function.body, (tirx.AllocBuffer, marked)))
+
+
 def _pipeline(device: Device, dependent_launch: bool) -> tuple[Any, Any, Any]:
     """Lower hand-emitted functions by the few passes that they need, and others as TVM does.
 
@@ -46,6 +60,8 @@ def _pipeline(device: Device, dependent_launch: bool) -> tuple[Any, Any, Any]:
         direct = [passes.SplitHostDevice(), passes.MakePackedAPI()]
     else:
         direct = [passes.FlattenBuffer(), passes.UnrollLoop(), passes.MakePackedAPI()]
+        on_stack = passes.prim_func_pass(_keep_variables_on_stack, opt_level=0)
+        stock = tvm.transform.Sequential([stock, on_stack])
     last = [*([launch_dependently()] if dependent_launch else []), passes.LowerIntrin()]
     return _by_origin(direct, stock), finalize_host, lambda: tvm.transform.Sequential(last)
 
