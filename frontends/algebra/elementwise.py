@@ -45,22 +45,30 @@ tanh = partial(_on_floats, np.tanh, relax.op.tanh)
 sigmoid = partial(_on_floats, lambda a: 1 / (1 + np.exp(-a)), relax.op.sigmoid)
 absolute = partial(combine, np.abs, relax.op.abs)
 square = partial(combine, np.square, relax.op.square)
+atan2 = partial(combine, np.arctan2, relax.op.atan2)
 floor, ceil, trunc, round_to_even = (
     partial(_rounding, name) for name in ("floor", "ceil", "trunc", "round")
 )
 
-equal = partial(combine, np.equal, relax.op.equal)
-less = partial(combine, np.less, relax.op.less)
-less_equal = partial(combine, np.less_equal, relax.op.less_equal)
-greater = partial(combine, np.greater, relax.op.greater)
-greater_equal = partial(combine, np.greater_equal, relax.op.greater_equal)
+
+def _comparison(name: str, a: Tensor, b: Operand) -> Tensor:
+    if a.dtype == (b := a.like(b)).dtype == "bool":
+        # TVM would compare truth values as floats, which LLVM rejects.
+        a, b = a.astype("uint8"), b.astype("uint8")
+    return combine(getattr(np, name), getattr(relax.op, name), a, b)
+
+
+equal, less, less_equal, greater, greater_equal = (
+    partial(_comparison, name)
+    for name in ("equal", "less", "less_equal", "greater", "greater_equal")
+)
 
 
 def not_equal(a: Tensor, b: Operand) -> Tensor:
     if a.is_float and a.dtype != "float32":
         # TVM's own is false for a NaN. Ours serves only float32.
         return invert(equal(a, b))
-    return combine(np.not_equal, relax.op.not_equal, a, b)
+    return _comparison("not_equal", a, b)
 
 
 def is_nan(x: Tensor) -> Tensor:
@@ -137,6 +145,27 @@ def log1p(x: Tensor) -> Tensor:
 def expm1(x: Tensor) -> Tensor:
     half = tanh(x * 0.5)
     return where(less(absolute(x), 0.5), half * 2 / (-half + 1), exp(x) - 1)
+
+
+def reinterpret(x: Tensor, dtype: str) -> Tensor:
+    """Return the same bits as another type of the same width."""
+
+    def define(a: Any, *, dtype: str) -> Any:
+        return te.compute(a.shape, lambda *i: tirx.reinterpret(dtype, a(*i)))
+
+    if x.array is not None:
+        return Tensor(x.array.view(dtype))
+    return emit_kernel("reinterpret", define, x, is_elementwise=True, dtype=dtype)
+
+
+def hypot(a: Tensor, b: Tensor) -> Tensor:
+    """Only a ratio is squared, so nothing overflows or vanishes on the way."""
+    a, b = absolute(a), absolute(b)
+    larger = maximum(a, b)
+    # The ratio of two zeros is made 0, and that of two infinities is never used.
+    ratio = minimum(a, b) / maximum(larger, float(np.finfo(a.dtype).smallest_normal))
+    is_infinite = either(equal(a, math.inf), equal(b, math.inf))
+    return where(is_infinite, a.like(math.inf), larger * sqrt(ratio * ratio + 1))
 
 
 def power(base: Tensor, exponent: Operand) -> Tensor:

@@ -14,8 +14,19 @@ import numpy as np
 from tvm import relax, te, tirx
 
 from fusetune.frontends.algebra.elementwise import less, where
+from fusetune.frontends.algebra.lengths import filled
+from fusetune.frontends.algebra.scattering import write_lines
 from fusetune.frontends.algebra.tensor import Tensor, arrays_of, check_shape, emit, emit_kernel
 from fusetune.frontends.algebra.trace import CURRENT, Requirement
+
+
+def require(values: Tensor, low: int, high: int, what: str) -> None:
+    """An integer outside [low, high) is an error: now if it is known, and else of the call."""
+    trace = CURRENT.get()
+    if values.array is None:
+        trace.requirements.append(Requirement(values, low, high, f"{what} of {trace.label}"))
+    elif (wrong := values.array[(values.array < low) | (values.array >= high)]).size:
+        raise ValueError(f"{what} must lie from {low} to {high - 1}, and one is {wrong[0]}")
 
 
 def require_indices(indices: Tensor, length: int, *, from_end: bool = True) -> None:
@@ -126,20 +137,52 @@ def scatter(
     from_end: bool = True,
 ) -> Tensor:
     """Return `data` with `updates` at `coordinates`, in order. `reduction` combines the two."""
-    if reduction not in ("update", "add", "mul", "max", "min"):
-        raise ValueError(f"the reduction {reduction!r} is not supported")
+    if (live := data.live) and live.axis >= len(coordinates):
+        if updates.live:
+            _require_length(updates.live.count, live.count)
+        whole, updates = data.relabelled(None), updates.relabelled(None)
+        return scatter(whole, coordinates, updates, reduction, from_end=from_end).relabelled(live)
     table, rows = _rows(data, coordinates, from_end)
-    if not rows.size or not data.size:
-        return data
+    values = updates.broadcast((*rows.shape, *table.shape[1:]))
+    if rows.live:
+        given = [*[1] * (values.rank - updates.rank), *updates.shape][rows.live.axis]
+        if values.live or given != 1:
+            _require_length(rows.live.count, values.live.count if values.live else given)
+        rows, values = filled(rows, -1), values.relabelled(None)
     width = prod(table.shape[1:])
-    values = updates.broadcast((*rows.shape, *table.shape[1:])).reshape([-1, width])
-    operands = table.reshape([-1, width]), rows.reshape([-1, 1]), values
-    if reduction == "update" and (arrays := arrays_of(operands)):
-        result = arrays[0].copy()
-        result[arrays[1][:, 0]] = arrays[2]
-        return Tensor(result.reshape(data.shape))
-    scattered = relax.op.scatter_nd(*(each.expr for each in operands), reduction)
-    return emit(scattered).reshape(data.shape)
+    return write_lines(
+        table.reshape([1, table.shape[0], width]),
+        rows.reshape([1, rows.size, 1]),
+        values.reshape([1, rows.size, width]),
+        reduction,
+    ).reshape(data.shape)
+
+
+def _require_length(count: Tensor, wanted: Tensor | int) -> None:
+    if count is not wanted:
+        require(count - wanted, 0, 1, "the differences in length between the operands")
+
+
+def scatter_along(
+    data: Tensor,
+    indices: Tensor,
+    updates: Tensor,
+    axis: int,
+    reduction: str = "update",
+    *,
+    from_end: bool = True,
+) -> Tensor:
+    """Scatter at `along_axis(data, indices, axis)`, with the lines of that axis side by side."""
+    coordinates, axis = along_axis(data, indices, axis), data.axis(axis)
+    outer, length, inner = data.shape[:axis], data.shape[axis], data.shape[axis + 1 :]
+    if indices.live or not indices.size or indices.shape != (*outer, indices.shape[axis], *inner):
+        return scatter(data, coordinates, updates, reduction, from_end=from_end)
+    require_indices(indices, length, from_end=from_end)
+    places = indices.astype("int64")
+    places = where(less(places, 0), places + length, places) if from_end else places
+    operands = data, places, updates.broadcast(indices.shape)
+    table, places, values = (x.reshape([prod(outer), x.shape[axis], prod(inner)]) for x in operands)
+    return write_lines(table, places, values, reduction).reshape(data.shape)
 
 
 def along_axis(data: Tensor, indices: Tensor, axis: int) -> list[Tensor]:

@@ -1,0 +1,92 @@
+"""Searches along the last axis: in a sorted row, and for the extreme value so far."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from tvm import tirx
+
+from fusetune.frontends.algebra import loops
+from fusetune.frontends.algebra.loops import Variable, Vector, fixed
+from fusetune.frontends.algebra.tensor import Tensor, emit_kernel
+
+
+def _bisect(rows: Any, values: Any, *, length: int, right: bool) -> Any:
+    size = int(values.shape[0])
+    per_row = size // (int(rows.shape[0]) // length)
+
+    def write(ordered: Vector, wanted: Vector, result: Vector) -> None:
+        with loops.parallel(size) as i:
+            start, low, high = fixed(i // per_row * length), Variable(0), Variable(length)
+            with loops.while_(low.value < high.value):
+                middle = fixed((low.value + high.value) // 2)
+                found = ordered[start + middle]
+                is_before = fixed(found > wanted[i] if right else found >= wanted[i])
+                high.value = tirx.Select(is_before, middle, high.value)
+                low.value = tirx.Select(is_before, low.value, middle + 1)
+            result[i] = low.value
+
+    return loops.by_statements(write, [rows, values], [(size, "int64")])
+
+
+def search_sorted(rows: Tensor, values: Tensor, *, right: bool) -> Tensor:
+    """Return where each value would go in its row. A single row serves all. NaN goes last."""
+    if not rows.size or not values.size:
+        return Tensor(np.zeros(values.shape, np.int64))
+    length, flat = rows.shape[-1], values.relabelled(None).reshape([-1])
+    places = emit_kernel("bisect", _bisect, rows.reshape([-1]), flat, length=length, right=right)
+    places.below = length + 1
+    return places.reshape(values.shape).relabelled(values.live)
+
+
+def _running_extreme(x: Any, *, length: int, largest: bool) -> Any:
+    size = int(x.shape[0])
+
+    def write(source: Vector, result: Vector) -> None:
+        with loops.parallel(size // length) as row:
+            best = Variable(0)
+            with loops.serial(length) as i:
+                old, new = source[row * length + best.value], source[row * length + i]
+                wins = new >= old if largest else new <= old
+                wins = tirx.Or(wins, tirx.isnan(new)) if "float" in str(x.dtype) else wins
+                best.value = tirx.Select(wins, i, best.value)
+                result[row * length + i] = best.value
+
+    return loops.by_statements(write, [x], [(size, "int64")])
+
+
+def where_extreme_so_far(x: Tensor, *, largest: bool) -> Tensor:
+    """Return the last place of the extreme among each element and those before it, or of a NaN."""
+    if not x.size:
+        return x.astype("int64")
+    flat, length = x.astype("int32" if x.dtype == "bool" else x.dtype).reshape([-1]), x.shape[-1]
+    places = emit_kernel("running_extreme", _running_extreme, flat, length=length, largest=largest)
+    places.below = length
+    return places.reshape(x.shape)
+
+
+def _running_log_sum_exp(x: Any, *, length: int) -> Any:
+    size = int(x.shape[0])
+
+    def write(source: Vector, result: Vector) -> None:
+        with loops.parallel(size // length) as row:
+            total = Variable(tirx.const(-math.inf, "float64"), "float64")
+            with loops.serial(length) as i:
+                old, new = fixed(total.value), fixed(source[row * length + i].astype("float64"))
+                # Two equal infinities have no difference.
+                gap = tirx.Select(tirx.EQ(old, new), tirx.const(0, "float64"), tirx.abs(old - new))
+                total.value = tirx.Select(old > new, old, new) + tirx.log1p(tirx.exp(-gap))
+                result[row * length + i] = total.value
+
+    return loops.by_statements(write, [x], [(size, str(x.dtype))])
+
+
+def log_sum_exp_so_far(x: Tensor) -> Tensor:
+    if not x.size:
+        return x
+    flat = x.reshape([-1])
+    return emit_kernel("logcumsumexp", _running_log_sum_exp, flat, length=x.shape[-1]).reshape(
+        x.shape
+    )
