@@ -23,7 +23,11 @@ def leaky_relu(x: Tensor, slope: Tensor | float) -> Tensor:
 
 def elu(x: Tensor, alpha: float, input_scale: float = 1) -> Tensor:
     negative = el.minimum(x, 0)
-    return relu(x) + (el.exp(negative if input_scale == 1 else negative * input_scale) - 1) * alpha
+    if input_scale < 0:
+        return relu(x) + el.expm1(negative * input_scale) * alpha
+    # This is exp(x) - 1 without the subtraction, which would cancel near 0.
+    half = el.tanh(negative * (input_scale / 2))
+    return relu(x) + half * (2 * alpha) / (x.like(1) - half)
 
 
 def hard_sigmoid(x: Tensor, alpha: float, beta: float) -> Tensor:

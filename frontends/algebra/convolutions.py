@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from itertools import groupby
+from math import prod
 
 import numpy as np
 from tvm import relax
 
-from fusetune.frontends.algebra.shapes import along, flip, pad, unsqueeze
+from fusetune.core.arrays import Array
+from fusetune.frontends.algebra.folding import col2im
+from fusetune.frontends.algebra.indexing import take
+from fusetune.frontends.algebra.products import matmul
+from fusetune.frontends.algebra.sampling import sample_grid
+from fusetune.frontends.algebra.shapes import along, concat, flip, pad, unsqueeze
 from fusetune.frontends.algebra.tensor import Tensor, emit, layer_result
 from fusetune.frontends.algebra.windows import Window, geometry
 
@@ -33,23 +40,11 @@ def convolve(
     x = pad(x, [*_WHOLE, *((min(w.before, 0), min(w.after, 0)) for w in windows)])
     padded = [replace(w, before=max(w.before, 0), after=max(w.after, 0)) for w in windows]
     if x.size and weight.size:
-        op = getattr(relax.op.nn, f"conv{len(windows)}d")
-        result = layer_result(emit(op(x.expr, weight.expr, *geometry(padded), groups)), weight, 0)
+        placing, op = geometry(padded), getattr(relax.op.nn, f"conv{len(windows)}d")
+        result = layer_result(emit(op(x.expr, weight.expr, *placing, groups)), weight, 0)
     else:
         result = x.like(0).broadcast(shape)
     return result if bias is None else result + along(bias, 1, x.rank)
-
-
-def _spread(weight: Tensor, axis: int, window: Window, taps: int) -> Tensor:
-    """Put a dilation's gaps between one axis's weights, and fill it up to `taps` with zeros."""
-    widths = [(0, 0)] * weight.rank
-    gapped = pad(
-        unsqueeze(weight, [axis + 1]),
-        [*widths[: axis + 1], (0, window.dilation - 1), *widths[axis + 1 :]],
-    )
-    merged = gapped.reshape([*weight.shape[:axis], -1, *weight.shape[axis + 1 :]])
-    widths[axis] = (0, taps - merged.shape[axis])
-    return pad(merged, widths)
 
 
 def lengthened(windows: Sequence[Window], extras: Sequence[int] | None) -> list[Window]:
@@ -63,32 +58,127 @@ def convolve_transposed(
 ) -> Tensor:
     """Each window's padding is cut from the whole result, which a negative one extends.
 
-    It is a plain convolution that computes each phase of the strides as channels of their own:
-    result[q * stride + r] = sum over t of x[q - t] * weight[t * stride + r].
-    A phase's features are neighbours, as they are in a result whose channels come last.
+    No input meets a weight that is not the model's, since an infinity times 0 would be NaN.
     """
     _check(x, weight, groups, weight.shape[0])
-    rank, features = len(windows), weight.shape[1]
-    plain, crops = [], []
-    for axis, w in enumerate(windows, start=2):
-        taps, end = -(-w.span // w.stride), (w.length - 1) * w.stride + w.span - w.after
-        if end <= w.before:
-            raise ValueError("its padding leaves nothing of its result")
-        first, last = w.before // w.stride, (end - 1) // w.stride
-        weight = _spread(weight, axis, w, taps * w.stride)
-        plain.append(Window(w.length, taps, before=taps - 1 - first, after=last + 1 - w.length))
-        crops.append((first * w.stride - w.before, end - (last + 1) * w.stride))
-
-    strides, pairs = [w.stride for w in windows], range(3, 3 + 2 * rank, 2)
-    phases = [n for p, stride in zip(plain, strides, strict=True) for n in (p.taps, stride)]
-    weight = flip(weight.reshape([groups, -1, features, *phases]), pairs)
-    weight = weight.permute([0, *(axis + 1 for axis in pairs), 2, 1, *pairs])
-    weight = weight.reshape([-1, x.shape[1] // groups, *(p.taps for p in plain)])
-    y = convolve(x, weight, None, plain, groups)
-
-    outer, counts = [x.shape[0], groups * features], y.shape[2:]
-    y = y.reshape([x.shape[0], groups, *strides, features, *counts])
-    y = y.permute([0, 1, 2 + rank, *(n for i in range(2, 2 + rank) for n in (i + rank + 1, i))])
-    y = y.reshape([*outer, *(a * b for a, b in zip(counts, strides, strict=True))])
-    y = pad(y, [*_WHOLE, *crops])
+    lengths = [(w.length - 1) * w.stride + w.span - w.before - w.after for w in windows]
+    if min(lengths) < 1:
+        raise ValueError("its padding leaves nothing of its result")
+    # A plain convolution multiplies its padding by the weights, so those must be finite.
+    if weight.array is not None and np.isfinite(weight.array).all() and len(windows) <= 3:
+        y = _by_phases(x, weight, windows, lengths, groups)
+    else:
+        rows = weight.reshape([groups, x.shape[1] // groups, -1]).move(1, 2)
+        columns = matmul(rows, x.reshape([x.shape[0], groups, rows.shape[2], -1]))
+        results = [replace(w, length=n) for w, n in zip(windows, lengths, strict=True)]
+        y = col2im(columns.reshape([x.shape[0], -1, columns.shape[3]]), results)
     return y if bias is None else y + along(bias, 1, x.rank)
+
+
+@dataclass(frozen=True)
+class _Phases:
+    """Neighbouring phases of a stride, which read the same inputs through the plain `window`.
+
+    `taps` has the weight that each tap of that window has in each phase. Some phases have none.
+    """
+
+    taps: Array
+    window: Window | None
+
+
+def _phases(w: Window, first: int, last: int) -> list[_Phases]:
+    """Make result[q * stride + phase], for q from `first` to `last`, of the inputs x[q - lag]."""
+
+    def taps(phase: int) -> list[int]:
+        return [t for t in reversed(range(w.taps)) if t * w.dilation % w.stride == phase]
+
+    found = []
+    by_lags = groupby(
+        map(taps, range(w.stride)), lambda ts: [t * w.dilation // w.stride for t in ts]
+    )
+    for lags, run in by_lags:
+        window = None
+        if lags:
+            gap = lags[0] - lags[1] if lags[1:] else 1
+            window = Window(
+                w.length, len(lags), 1, gap, lags[0] - first, last + 1 - lags[-1] - w.length
+            )
+        found.append(_Phases(np.array(list(run), np.int64).T, window))
+    return found
+
+
+def _by_phases(
+    x: Tensor, weight: Tensor, windows: Sequence[Window], lengths: Sequence[int], groups: int
+) -> Tensor:
+    """Plain convolutions compute each phase of the strides as channels of their own.
+
+    One serves all the phases if each window is a multiple of its stride. A phase's features are
+    neighbours, as they are in a result whose channels come last.
+    """
+    rank, features = len(windows), weight.shape[1]
+    axes, counts, crops = [], [], []
+    for w, length in zip(windows, lengths, strict=True):
+        first, last = w.before // w.stride, (w.before + length - 1) // w.stride
+        axes.append(_phases(w, first, last))
+        counts.append(last + 1 - first)
+        crops.append((first * w.stride - w.before, w.before + length - (last + 1) * w.stride))
+
+    def block(chosen: Sequence[_Phases]) -> Tensor:
+        if len(chosen) < rank:
+            return concat([block([*chosen, each]) for each in axes[len(chosen)]], 2 + len(chosen))
+        shape = [x.shape[0], groups, *(p.taps.shape[1] for p in chosen), features, *counts]
+        if len(plain := [p.window for p in chosen if p.window]) < rank:
+            return x.like(0).broadcast(shape)
+        own, pairs = weight.reshape([groups, -1, *weight.shape[1:]]), range(3, 3 + 2 * rank, 2)
+        for axis, p in zip(pairs, chosen, strict=True):
+            own = take(own, Tensor(p.taps), axis)
+        own = own.permute([0, *(axis + 1 for axis in pairs), 2, 1, *pairs])
+        own = own.reshape([-1, x.shape[1] // groups, *(w.taps for w in plain)])
+        if own.shape[2:] == (3, 3):
+            # A third axis rules out Winograd's algorithm, which spreads an infinity over its tile.
+            deep = unsqueeze(x, [2]), unsqueeze(own, [2])
+            return convolve(*deep, None, [Window(1, 1), *plain], groups).reshape(shape)
+        return convolve(x, own, None, plain, groups).reshape(shape)
+
+    order = [0, 1, 2 + rank, *(n for i in range(2, 2 + rank) for n in (i + rank + 1, i))]
+    whole = (count * w.stride for count, w in zip(counts, windows, strict=True))
+    y = block([]).permute(order).reshape([x.shape[0], groups * features, *whole])
+    return pad(y, [*_WHOLE, *crops])
+
+
+def convolve_deformed(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    offsets: Tensor,
+    mask: Tensor | None,
+    windows: Sequence[Window],
+    groups: int,
+) -> Tensor:
+    """Each tap of each window is moved by its own offset, and scaled by its own `mask`.
+
+    `offsets` is [images, groups of channels * taps * axes, *windows], and `mask` lacks the axes.
+    """
+    _check(x, weight, groups, weight.shape[1] * groups)
+    (images, channels), rank = x.shape[:2], len(windows)
+    taps, counts = prod(w.taps for w in windows), [w.count() for w in windows]
+    sets = offsets.size // max(images * taps * rank * prod(counts), 1)
+    fits = sets and not channels % sets and offsets.shape == (images, sets * taps * rank, *counts)
+    if not fits or (mask and mask.shape != (images, sets * taps, *counts)):
+        raise ValueError(f"its offsets or mask do not fit {counts} windows of {taps} taps")
+    numbers = np.indices([*(w.taps for w in windows), *counts])
+    places = [w.places(counts[i])[numbers[rank + i], numbers[i]] for i, w in enumerate(windows)]
+    rests = Tensor(np.stack(places, -1).reshape(taps, *counts, rank)).astype(x.dtype)
+    points = offsets.reshape([-1, taps, rank, *counts]).move(2, -1) + rests
+    grid = flip((points * 2 + 1) / Tensor(np.array(x.shape[2:], x.dtype)) - 1, [-1])
+    columns = sample_grid(
+        x.reshape([images * sets, -1, *x.shape[2:]]),
+        grid.reshape([images * sets, -1, *counts[1:], rank]),
+        "linear",
+        "zeros",
+        False,
+    ).reshape([images, sets, -1, taps, *counts])
+    columns = columns * mask.reshape([images, sets, 1, taps, *counts]) if mask else columns
+    filters = weight.reshape([weight.shape[0], -1, *[1] * rank])
+    pointwise = [Window(count, 1) for count in counts]
+    return convolve(columns.reshape([images, -1, *counts]), filters, bias, pointwise, groups)

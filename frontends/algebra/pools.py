@@ -22,8 +22,8 @@ def _pool(kind: str, x: Tensor, windows: Sequence[Window], ceil: bool, padding: 
     if min(min(w.before, w.after) for w in windows) < 0:
         raise ValueError("its padding is negative")
     covered = [w.covering(w.count(ceil)) for w in windows]
-    op = getattr(relax.op.nn, f"{kind}_pool{len(windows)}d")
-    return emit(op(x.expr, [w.taps for w in windows], *geometry(covered), False, padding))
+    placing, op = geometry(covered), getattr(relax.op.nn, f"{kind}_pool{len(windows)}d")
+    return emit(op(x.expr, [w.taps for w in windows], *placing, False, padding))
 
 
 def max_pool(x: Tensor, windows: Sequence[Window], ceil: bool = False) -> Tensor:

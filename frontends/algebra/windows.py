@@ -65,8 +65,8 @@ def make_windows(
     pads: Sequence[int] | None = None,
 ) -> list[Window]:
     """One number serves every axis. `pads` are for both sides, or all the fronts, then all ends."""
-    if not 1 <= (rank := len(lengths)) <= 3:
-        raise ValueError(f"it has {rank} spatial axes, and 1 to 3 are supported")
+    if not (rank := len(lengths)):
+        raise ValueError("it has no spatial axes")
 
     def each(values: Sequence[int] | None, default: int, count: int) -> list[int]:
         values = [int(value) for value in values or [default]]
@@ -81,5 +81,7 @@ def make_windows(
 
 def geometry(windows: Sequence[Window]) -> tuple[list[int], list[int], list[int]]:
     """Return the strides, padding and dilations as Relax takes them."""
+    if len(windows) > 3:
+        raise ValueError(f"it has {len(windows)} spatial axes, and 1 to 3 are supported")
     padding = [w.before for w in windows] + [w.after for w in windows]
     return [w.stride for w in windows], padding, [w.dilation for w in windows]
