@@ -1,4 +1,4 @@
-"""Runs the onnx package's own tests of single operators, and prints the table of docs/frontends.md.
+"""Runs the onnx package's own tests of single operators, and prints the table of docs/onnx.md.
 
 Each test in float32, int64 and bool is built as a user's model would be, with the operands that
 decide shapes made constant. It exits with 1 if any module is wrong.
@@ -45,6 +45,7 @@ _SHAPE_LIKE = {
     *("axes", "axis", "block_shape", "delta", "depth", "ends", "image_shape", "K", "limit"),
     *("output_shape", "pads", "repeats", "roi", "scales", "shape", "size", "sizes", "split"),
     *("start", "starts", "steps", "training_mode", "ratio"),
+    *("dft_length", "frame_length", "frame_step", "M"),
 }
 _OUTCOMES = ("passed", "refused", "caught", "wrong")
 
@@ -123,20 +124,29 @@ def run(case: Case) -> Result:
     return Result(case.name, case.operator, "passed")
 
 
+def _is_inference(result: Result) -> bool:
+    is_ml = onnx.defs.has(result.operator, "ai.onnx.ml")
+    is_training = onnx.defs.has(result.operator, "ai.onnx.preview.training")
+    return not (is_ml or is_training or result.name.startswith("test_training_"))
+
+
 def table(results: Sequence[Result]) -> str:
     by_operator: dict[str, list[Result]] = defaultdict(list)
     for each in results:
         by_operator[each.operator].append(each)
     common = [name for name in by_operator if name in COMMON]
-    groups: dict[str, list[str]] = {
-        f"The {len(common)} most used": common,
-        **{f"- {name}": [name] for name in ("Attention", "Resize") if name in by_operator},
-        f"The other {len(by_operator) - len(common)}": sorted(by_operator.keys() - common),
+    groups: dict[str, list[Result]] = {
+        f"The {len(common)} most used": [each for each in results if each.operator in common],
+        **{f"- {op}": by_operator[op] for op in ("Attention", "Resize") if op in by_operator},
+        f"The other {len(by_operator) - len(common)}": [
+            each for each in results if each.operator not in common
+        ],
+        "All but training and `ai.onnx.ml`": list(filter(_is_inference, results)),
     }
     lines = ["| operators | tests | pass | refused | stopped by verification | silently wrong |"]
     lines.append("| --- " * 6 + "|")
-    for label, names in groups.items():
-        counts = Counter(each.outcome for name in names for each in by_operator[name])
+    for label, own in groups.items():
+        counts = Counter(each.outcome for each in own)
         passed, *others = (counts[outcome] for outcome in _OUTCOMES)
         share = f"{passed} ({passed / max(counts.total(), 1):.1%})"
         lines.append(f"| {' | '.join(map(str, (label, counts.total(), share, *others)))} |")

@@ -45,7 +45,7 @@ def dft(real: Tensor, imag: Tensor | None, axis: int, *, inverse: bool, kept: in
 def _roots(powers: Array, order: int) -> Array:
     """Return exp(2πi * powers / order), which is exact at each quarter turn."""
     roots = np.exp(2j * np.pi / order * (powers % order))
-    return np.where(4 * powers % order == 0, roots.round(), roots)
+    return np.asarray(np.where(4 * powers % order == 0, roots.round(), roots))
 
 
 def _constants(values: Array, dtype: str) -> Pair:

@@ -9,13 +9,29 @@ import numpy as np
 from tvm import te, tirx
 
 from fusetune.frontends.algebra import elementwise as el
-from fusetune.frontends.algebra.live import Live
+from fusetune.frontends.algebra.live import TWO_AXES, Live
 from fusetune.frontends.algebra.tensor import Number, Tensor, emit_kernel
 
 
 def with_length(x: Tensor, axis: int, count: Tensor) -> Tensor:
     """Return `x`, of which only the first `count` entries along `axis` exist."""
-    return x.relabelled(Live(x.axis(axis), count)) if x.size else x
+    axis = x.axis(axis)
+    if x.live and x.live.axis != axis:
+        raise ValueError(TWO_AXES)
+    if count.array is not None:
+        return x.relabelled(None).slice(axis, 0, int(count.array))
+    if x.size and x.shape[axis] == 1:
+        # After a reshape, an axis of capacity 1 could not be told from others of that size.
+        x = x.relabelled(None).broadcast((*x.shape[:axis], 2, *x.shape[axis + 1 :]))
+    return x.relabelled(Live(axis, count)) if x.size else x
+
+
+def length_of(x: Tensor, axis: int) -> Tensor:
+    """Return an axis's true length, as a scalar of int64."""
+    if x.live and x.live.axis == x.axis(axis):
+        count: Tensor = x.live.count
+        return count
+    return Tensor(np.int64(x.shape[axis]))
 
 
 def filled(x: Tensor, value: Number) -> Tensor:
@@ -28,7 +44,7 @@ def filled(x: Tensor, value: Number) -> Tensor:
 
 def _packed(x: Any, count: Any, *, outer: int, capacity: int, inner: int) -> Any:
     def element(i: Any) -> Any:
-        row = tirx.max(count(), 1) * inner
+        row = tirx.min(tirx.max(count(), 1), capacity) * inner
         return x(tirx.min(i // row, outer - 1) * (capacity * inner) + i % row)
 
     return te.compute(x.shape, element)

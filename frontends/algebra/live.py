@@ -29,6 +29,7 @@ MIXES = (
     "it would mix the entries of an axis whose length depends on the inputs' values; end the model "
     "before it, or select with `where` instead"
 )
+TWO_AXES = "its result would have two axes whose lengths depend on the inputs' values"
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,9 +67,7 @@ def follow(call: Any, result: Any, known: Mapping[Any, Live], is_elementwise: bo
             raise ValueError(MIXES)
         found.append(Live(axis, live.count * merged) if merged > 1 else replace(live, axis=axis))
     if len({each.axis for each in found}) > 1:
-        raise ValueError(
-            "its result would have two axes whose lengths depend on the inputs' values"
-        )
+        raise ValueError(TWO_AXES)
     return found
 
 

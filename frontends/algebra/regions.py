@@ -65,7 +65,7 @@ def roi_align(
 
 @dataclass(frozen=True)
 class _Samples:
-    """A bin's `count` samples along an axis of `length`. `visited` from `first` on can be inside."""
+    """A bin's `count` samples along an axis. Only `visited` from `first` on can be inside."""
 
     length: int
     start: Expr

@@ -14,6 +14,7 @@ from fusetune.frontends.algebra.lengths import filled
 from fusetune.frontends.algebra.loops import Expr, Variable, Vector, fixed
 from fusetune.frontends.algebra.scans import true_positions
 from fusetune.frontends.algebra.shapes import stack
+from fusetune.frontends.algebra.symbols import bounds
 from fusetune.frontends.algebra.tensor import Tensor, emit_kernel
 
 Box = list[Expr]
@@ -43,7 +44,13 @@ def _suppress(*operands: Any, boxes: int, classes: int, most: int) -> Any:
     lists = int(operands[1].shape[0]) // boxes
 
     def write(
-        corners: Vector, scores: Vector, eligible: Vector, limit: Vector, kept: Vector, left: Vector
+        corners: Vector,
+        scores: Vector,
+        eligible: Vector,
+        limit: Vector,
+        quota: Vector,
+        kept: Vector,
+        left: Vector,
     ) -> None:
         with loops.parallel(lists) as number:
             own, image = fixed(number * boxes), fixed(number // classes * boxes)
@@ -56,10 +63,11 @@ def _suppress(*operands: Any, boxes: int, classes: int, most: int) -> Any:
                 with loops.when(tirx.if_then_else(best.value < 0, True, is_better)):
                     best.value = box
 
-            with loops.serial(boxes) as box, loops.when(tirx.NE(eligible[own + box], 0)):
+            with loops.serial(boxes) as box, loops.when(eligible[own + box] > 0):
                 enlist(box)
             with loops.serial(most) as place:
-                kept[number * most + place] = winner = fixed(best.value)
+                winner = fixed(tirx.Select(place < quota[0], best.value, loops.long(-1)))
+                kept[number * most + place] = winner
                 with loops.when(winner >= 0):
                     chosen, rivals = _box(corners, image + winner), fixed(count.value)
                     count.value, best.value = 0, -1
@@ -74,7 +82,7 @@ def _suppress(*operands: Any, boxes: int, classes: int, most: int) -> Any:
 
 
 def non_maximum_suppression(
-    corners: Tensor, scores: Tensor, most: int, overlap: Tensor, least_score: Tensor | None
+    corners: Tensor, scores: Tensor, most: Tensor | int, overlap: Tensor, least_score: Tensor | None
 ) -> Tensor:
     """Return a row of (image, class, box) for each box that is kept, best first within a class.
 
@@ -84,11 +92,12 @@ def non_maximum_suppression(
     if scores.rank != 3 or corners.shape != (scores.shape[0], scores.shape[2], 4):
         raise ValueError(f"boxes of shape {corners.shape} do not fit scores of {scores.shape}")
     _, classes, boxes = scores.shape
-    if (most := min(most, boxes)) <= 0 or not scores.size:
+    quota = most if isinstance(most, Tensor) else Tensor(np.int64(most))
+    if (most := min(bounds(quota)[1], boxes)) <= 0 or not scores.size:
         return Tensor(np.zeros((0, 3), np.int64))
     scores = filled(scores, np.nan)
     eligible = el.equal(scores, scores) if least_score is None else el.greater(scores, least_score)
-    operands = corners.relabelled(None), scores, eligible.astype("int8"), overlap
+    operands = corners.relabelled(None), scores, eligible.astype("int8"), overlap, quota
     flat = (each.reshape([-1]) for each in operands)
     kept = emit_kernel("suppress", _suppress, *flat, boxes=boxes, classes=classes, most=most)
     places = true_positions(el.greater_equal(kept, 0))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from functools import reduce as fold
 from typing import Any
@@ -16,13 +16,14 @@ from fusetune.frontends.algebra import elementwise as el
 from fusetune.frontends.algebra import reductions
 from fusetune.frontends.algebra.converters import Converter
 from fusetune.frontends.algebra.indexing import positions
-from fusetune.frontends.algebra.ordering import top_k
+from fusetune.frontends.algebra.linear_systems import lu_factor
 from fusetune.frontends.algebra.products import einsum, matmul, scaled
 from fusetune.frontends.algebra.reductions import reduce
 from fusetune.frontends.algebra.scans import scan
 from fusetune.frontends.algebra.shapes import along, flip, repeat
 from fusetune.frontends.algebra.tensor import Tensor, integer, integers
 from fusetune.frontends.onnx.node import Node, dtype_name
+from fusetune.frontends.onnx.precision import cast, source_dtype
 
 _SELU_ALPHA, _SELU_GAMMA = 1.6732631921768188, 1.0507010221481323
 
@@ -31,7 +32,7 @@ def _cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> T
     """The last two attributes concern only 8-bit floats, which are refused."""
     if "float8" in (dtype := dtype_name(to)) or dtype == "object":
         raise ValueError(f"tensors of {dtype} are not supported")
-    return el.cast(x, dtype)
+    return cast(x, dtype)
 
 
 def _clip(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
@@ -54,9 +55,11 @@ def _gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
+    if b.rank != 2:
+        raise ValueError(f"its second operand has the shape {b.shape}, and is not a matrix")
     if not a.is_float and (alpha % 1 or beta % 1):
         raise ValueError("a fractional alpha or beta is not supported for integers")
-    product = matmul(a.permute([1, 0]) if transA else a, b.permute([1, 0]) if transB else b)
+    product = matmul(a.move(-1, -2) if transA and a.rank > 1 else a, b.move(0, 1) if transB else b)
     product = scaled(product, alpha)
     return product if c is None or beta == 0 else product + scaled(c, beta)
 
@@ -115,11 +118,13 @@ def _scan(op: str, x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int 
     return flip(scan(op, flip(x, flipped), number, exclusive=bool(exclusive)), flipped)
 
 
-def _top_k(
-    x: Tensor, k: Any, *, axis: int = -1, largest: int = 1, sorted: int = 1
-) -> Sequence[Tensor]:
-    """Where no order is asked for, a sorted one serves."""
-    return top_k(x, integer(k, "k"), axis, largest=bool(largest))
+def _det(x: Tensor) -> Tensor:
+    if x.rank < 2 or x.shape[-1] != x.shape[-2]:
+        raise ValueError(f"a tensor of shape {x.shape} is not of square matrices")
+    factors, pivots = lu_factor(x)
+    swaps = el.not_equal(pivots, Tensor(np.arange(x.shape[-1])).astype(pivots.dtype))
+    diagonal = einsum("...ii->...i", [factors])
+    return reduce("prod", el.where(swaps, -diagonal, diagonal), [-1], False).astype(x.dtype)
 
 
 def _per_element(values: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
@@ -197,7 +202,7 @@ CONVERTERS: dict[str, Converter] = {
     **dict.fromkeys(["Not", "BitwiseNot"], el.invert),
     "BitShift": lambda a, b, *, direction: el.shift(a, b, left=direction == "LEFT"),
     "Cast": _cast,
-    "CastLike": lambda x, other, *, saturate=1, round_mode="up": x.astype(other.dtype),
+    "CastLike": lambda x, other, *, saturate=1, round_mode="up": cast(x, source_dtype(other)),
     "QuantizeLinear": _quantize,
     "DequantizeLinear": _dequantize,
     "Relu": act.relu,
@@ -227,5 +232,5 @@ CONVERTERS: dict[str, Converter] = {
     "Hardmax": partial(_over_rows, _hardmax),
     "CumSum": partial(_scan, "cumsum"),
     "CumProd": partial(_scan, "cumprod"),
-    "TopK": _top_k,
+    "Det": _det,
 }

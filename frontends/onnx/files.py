@@ -10,7 +10,7 @@ import onnx
 
 from fusetune.core.errors import FusetuneError
 from fusetune.frontends.file_kinds import misread
-from fusetune.frontends.onnx.translate import all_nodes
+from fusetune.frontends.onnx.order import model_nodes
 
 
 def read_onnx(path: Path) -> onnx.ModelProto:
@@ -30,8 +30,7 @@ def read_onnx(path: Path) -> onnx.ModelProto:
 
 
 def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    nodes = all_nodes(node for each in (model.graph, *model.functions) for node in each.node)
-    attributes = [attribute for node in nodes for attribute in node.attribute]
+    attributes = [attribute for node in model_nodes(model) for attribute in node.attribute]
     graphs = [model.graph, *(graph for each in attributes for graph in (each.g, *each.graphs))]
     sparse = [each.sparse_tensor for each in attributes]
     sparse += [each for graph in graphs for each in graph.sparse_initializer]

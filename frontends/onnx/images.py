@@ -1,23 +1,27 @@
-"""ONNX's convolutions, pools and resizing."""
+"""ONNX's convolutions and pools."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from math import prod
 from typing import Any
 
 import numpy as np
 
-from fusetune.core.arrays import Array
 from fusetune.frontends.algebra import elementwise as el
-from fusetune.frontends.algebra import pools, resampling
+from fusetune.frontends.algebra import pools
 from fusetune.frontends.algebra.converters import Converter, convert
-from fusetune.frontends.algebra.convolutions import convolve, convolve_transposed, lengthened
+from fusetune.frontends.algebra.convolutions import (
+    convolve,
+    convolve_deformed,
+    convolve_transposed,
+    lengthened,
+)
+from fusetune.frontends.algebra.folding import col2im
 from fusetune.frontends.algebra.indexing import scatter, take
 from fusetune.frontends.algebra.reductions import reduce
-from fusetune.frontends.algebra.sampling import sample_grid
-from fusetune.frontends.algebra.shapes import along
-from fusetune.frontends.algebra.tensor import Tensor, integers, known
+from fusetune.frontends.algebra.tensor import Tensor, integers
 from fusetune.frontends.algebra.windows import Window, make_windows
 from fusetune.frontends.onnx.node import Node
 
@@ -76,6 +80,38 @@ def _conv_transpose(
     return convolve_transposed(x, weight, bias, longer, group)
 
 
+def _deform_conv(
+    x: Tensor,
+    weight: Tensor,
+    offsets: Tensor,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    *,
+    group: int = 1,
+    offset_group: int = 1,
+    **placing: Any,
+) -> Tensor:
+    windows = _weight_windows(x, weight, placing)
+    if offsets.shape[1:2] != (offset_group * len(windows) * prod(weight.shape[2:]),):
+        raise ValueError(
+            f"offsets of shape {offsets.shape} do not fit {offset_group} offset groups"
+        )
+    return convolve_deformed(x, weight, bias, offsets, mask, windows, group)
+
+
+def _col2im(
+    x: Tensor,
+    image_shape: Tensor,
+    block_shape: Tensor,
+    *,
+    dilations: Sizes = None,
+    pads: Sizes = None,
+    strides: Sizes = None,
+) -> Tensor:
+    lengths, taps = integers(image_shape, "image_shape"), integers(block_shape, "block_shape")
+    return col2im(x, make_windows(lengths, taps, strides, dilations, pads))
+
+
 def _rounds_up(ceil_mode: int, placing: dict[str, Any]) -> bool:
     return bool(ceil_mode) and "SAME" not in placing.get("auto_pad", "")
 
@@ -123,90 +159,6 @@ def _max_unpool(
     return scatter(x.like(0).broadcast(shape).reshape([-1]), [indices], x).reshape(shape)
 
 
-def _given(value: Any, what: str) -> list[Any]:
-    """Opset 11 needs an empty tensor in the place of an operand that is left out."""
-    return [] if value is None else list(known(value, what).reshape(-1).tolist())
-
-
-def _extents(
-    lengths: Sequence[int], scales: Any, sizes: Any, policy: str
-) -> list[tuple[int, float]]:
-    """Return each axis's new length, and its scale."""
-    factors, counts = _given(scales, "scales"), _given(sizes, "sizes")
-    if len(counts or factors) != len(lengths):
-        raise ValueError(f"it needs either scales or sizes for {len(lengths)} axes")
-    if not counts:
-        pairs = zip(lengths, factors, strict=True)
-        return [(int(np.float32(length) * np.float32(factor)), factor) for length, factor in pairs]
-    factors = [count / length for count, length in zip(counts, lengths, strict=True)]
-    if policy == "stretch":
-        return list(zip(counts, factors, strict=True))
-    if policy not in ("not_larger", "not_smaller"):
-        raise ValueError(f"keep_aspect_ratio_policy={policy!r} is not supported")
-    factor = min(factors) if policy == "not_larger" else max(factors)
-    return [(int(length * factor + 0.5), factor) for length in lengths]
-
-
-def _cropped(length: int, count: int, start: float, end: float) -> Array:
-    fractions = np.linspace(start, end, count) if count > 1 else np.array([(start + end) / 2])
-    return np.asarray(fractions * (length - 1), np.float32)
-
-
-def _resize(
-    x: Tensor,
-    roi: Any = None,
-    scales: Any = None,
-    sizes: Any = None,
-    *,
-    antialias: int = 0,
-    axes: Sizes = None,
-    coordinate_transformation_mode: str = "half_pixel",
-    cubic_coeff_a: float = -0.75,
-    exclude_outside: int = 0,
-    extrapolation_value: float = 0,
-    keep_aspect_ratio_policy: str = "stretch",
-    mode: str = "nearest",
-    nearest_mode: str = "round_prefer_floor",
-    node: Node,
-) -> Tensor:
-    if mode not in ("nearest", "linear", "cubic"):
-        raise ValueError(f"the mode {mode!r} is not supported")
-    convention = coordinate_transformation_mode
-    if node.opset < 11:
-        scales, convention = scales or roi, "asymmetric"
-    chosen = [x.axis(axis) for axis in axes or range(x.rank)]
-    extents = _extents([x.shape[a] for a in chosen], scales, sizes, keep_aspect_ratio_policy)
-    nearest, inside = {}, Tensor(True)
-    for i, (axis, (count, scale)) in enumerate(zip(chosen, extents, strict=True)):
-        length = x.shape[axis]
-        if convention == "tf_crop_and_resize":
-            at = _cropped(length, count, *_given(roi, "roi")[i :: len(chosen)])
-            inside = el.both(inside, along(Tensor((at >= 0) & (at <= length - 1)), axis, x.rank))
-        elif scale == 1:
-            continue
-        else:
-            at = resampling.source_coordinates(convention, length, count, scale)
-        if mode == "nearest":
-            old_rule = "ceil" if scale < 1 else "floor"
-            nearest[axis] = resampling.rounded(at, old_rule if node.opset < 11 else nearest_mode)
-        else:
-            cubic = cubic_coeff_a if mode == "cubic" else None
-            kind = resampling.Filter(cubic, scale if antialias else 1, bool(exclude_outside))
-            x = resampling.interpolate(x, axis, at, kind)
-    return el.where(inside, resampling.pick_nearest(x, nearest), extrapolation_value)
-
-
-def _grid_sample(
-    x: Tensor,
-    grid: Tensor,
-    *,
-    align_corners: int = 0,
-    mode: str = "linear",
-    padding_mode: str = "zeros",
-) -> Tensor:
-    return sample_grid(x, grid, mode.removeprefix("bi"), padding_mode, bool(align_corners))
-
-
 def _globally(op: str, x: Tensor) -> Tensor:
     return reduce(op, x, range(2, x.rank), True)
 
@@ -214,6 +166,8 @@ def _globally(op: str, x: Tensor) -> Tensor:
 CONVERTERS: dict[str, Converter] = {
     "Conv": _conv,
     "ConvTranspose": _conv_transpose,
+    "DeformConv": _deform_conv,
+    "Col2Im": _col2im,
     "MaxPool": _max_pool,
     "AveragePool": _average_pool,
     "LpPool": _lp_pool,
@@ -223,9 +177,4 @@ CONVERTERS: dict[str, Converter] = {
     "GlobalLpPool": lambda x, *, p=2: el.power(
         _globally("sum", el.power(el.absolute(x), p)), 1 / p
     ),
-    "Resize": _resize,
-    "Upsample": lambda x, scales, *, mode="nearest", node: _resize(
-        x, None, scales, mode=mode, node=replace(node, opset=10)
-    ),
-    "GridSample": _grid_sample,
 }

@@ -10,8 +10,8 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from fusetune.frontends.algebra.elementwise import widened
 from fusetune.frontends.algebra.tensor import Tensor
+from fusetune.frontends.onnx.precision import computed
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,8 @@ def constant(proto: onnx.TensorProto | onnx.SparseTensorProto) -> Tensor:
                 f"the data of {proto.name!r} is in another file; give the model's path, or load it "
                 "with its external data"
             )
-        return widened(Tensor(numpy_helper.to_array(proto)))
+        return computed(Tensor(numpy_helper.to_array(proto)))
     values, indices = numpy_helper.to_array(proto.values), numpy_helper.to_array(proto.indices)
     dense = np.zeros(tuple(proto.dims), values.dtype)
     dense[tuple(indices.T) if indices.ndim > 1 else np.unravel_index(indices, dense.shape)] = values
-    return widened(Tensor(dense))
+    return computed(Tensor(dense))

@@ -18,7 +18,7 @@ Activation = Callable[[Tensor], Tensor]
 State = list[Tensor]
 Step = Callable[[Tensor, State], State]
 
-_ACTIVATIONS: dict[str, tuple[str, ...]] = {
+ACTIVATIONS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(["Relu", "Tanh", "Sigmoid", "Softsign", "Softplus"], ()),
     **dict.fromkeys(["LeakyRelu", "ThresholdedRelu", "Elu"], ("alpha",)),
     "HardSigmoid": ("alpha", "beta"),
@@ -42,10 +42,10 @@ def _activations(
 ) -> Iterator[Activation]:
     given = {"alpha": list(alphas), "beta": list(betas)}
     for name in names:
-        op = next((each for each in _ACTIVATIONS if each.lower() == name.lower()), None)
+        op = next((each for each in ACTIVATIONS if each.lower() == name.lower()), None)
         if op is None:
             raise ValueError(f"the activation {name!r} is not supported")
-        parameters = {each: given[each].pop(0) for each in _ACTIVATIONS[op] if given[each]}
+        parameters = {each: given[each].pop(0) for each in ACTIVATIONS[op] if given[each]}
         yield partial(arithmetic.CONVERTERS[op], **parameters)
 
 

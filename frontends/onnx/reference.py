@@ -15,13 +15,25 @@ import onnxruntime
 from onnx.reference import ReferenceEvaluator
 
 from fusetune.core.arrays import Array
+from fusetune.frontends.onnx.node import dtype_name
+from fusetune.frontends.onnx.runnable import HALVES, runnable
 
 
 class OnnxReference:
     """`path` serves a model that is too large for one protobuf message."""
 
     def __init__(self, model: onnx.ModelProto, path: Path | None) -> None:
-        self._model, self._path = model, path
+        self._source, self._path = model, path
+
+    @cached_property
+    def _runnable(self) -> tuple[onnx.ModelProto, list[int]]:
+        with suppress(Exception):
+            return runnable(self._source)
+        return self._source, [0] * len(self._source.graph.output)
+
+    @property
+    def _model(self) -> onnx.ModelProto:
+        return self._runnable[0]
 
     @cached_property
     def _session(self) -> Any:
@@ -46,6 +58,13 @@ class OnnxReference:
         return "ONNX Runtime" if self._session else "onnx.reference"
 
     def __call__(self, inputs: Mapping[str, Array]) -> list[Array]:
+        types = {each.name: each.type.tensor_type.elem_type for each in self._model.graph.input}
+        wide = {name: x.astype(dtype_name(types[name]), copy=False) for name, x in inputs.items()}
+        pairs = zip(self._run(wide), self._runnable[1], strict=True)
+        with np.errstate(over="ignore"):
+            return [x.astype(dtype_name(code)) if code in HALVES else x for x, code in pairs]
+
+    def _run(self, inputs: Mapping[str, Array]) -> list[Array]:
         if self._session:
             try:
                 return list(self._session.run(None, dict(inputs)))

@@ -7,7 +7,7 @@ converter here is expanded, if the model or the standard defines it as a functio
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -18,46 +18,61 @@ from onnx import AttributeProto, GraphProto, NodeProto, helper
 
 from fusetune.core.errors import FusetuneError, unsupported_operators
 from fusetune.frontends.algebra.converters import convert
-from fusetune.frontends.algebra.elementwise import widened
+from fusetune.frontends.algebra.halves import HALVES, read_by_a_jump
+from fusetune.frontends.algebra.live_shapes import matched
+from fusetune.frontends.algebra.symbols import settled
 from fusetune.frontends.algebra.tensor import Tensor
 from fusetune.frontends.algebra.trace import CURRENT, translating
-from fusetune.frontends.onnx import arithmetic, control, images, layers, layout, recurrent
-from fusetune.frontends.onnx.node import Node, constant
+from fusetune.frontends.onnx import (
+    arithmetic,
+    control,
+    extents,
+    images,
+    layers,
+    layout,
+    microsoft,
+    microsoft_attention,
+    recurrent,
+    resizing,
+    selection,
+    signals,
+)
+from fusetune.frontends.onnx.node import Node, constant, dtype_name
+from fusetune.frontends.onnx.order import in_order, model_nodes, node_label
+from fusetune.frontends.onnx.precision import can_jump, computed, source_dtype, typed_like
 
-CONVERTERS = {
-    name: converter
-    for family in (arithmetic, control, images, layers, layout, recurrent)
-    for name, converter in family.CONVERTERS.items()
-}
+_FAMILIES = (
+    *(arithmetic, control, extents, images, layers, layout, recurrent, resizing),
+    *(selection, signals, microsoft, microsoft_attention),
+)
+CONVERTERS = {name: converter for each in _FAMILIES for name, converter in each.CONVERTERS.items()}
 OLDEST_OPSET = 7
 _STANDARD = ("", "ai.onnx")
 _DEEPEST_CALLS = 32
+_SET_THEIR_TYPES = ("Cast", "CastLike", "EyeLike", "MelWeightMatrix", "If", "Loop", "Scan")
 
 Values = MutableMapping[str, Any]
-
-
-def _label(node: NodeProto) -> str:
-    return str(node.name or next(filter(None, node.output), ""))
 
 
 def _opset(imports: Iterable[onnx.OperatorSetIdProto], default: int) -> int:
     return next((each.version for each in imports if each.domain in _STANDARD), default)
 
 
+def _operator(node: NodeProto) -> str:
+    return str(node.op_type if node.domain in _STANDARD else f"{node.domain}.{node.op_type}")
+
+
 def _schema(node: NodeProto, opset: int) -> Any:
+    domain = "" if node.domain in _STANDARD else node.domain
     try:
-        return onnx.defs.get_schema(node.op_type, opset) if node.domain in _STANDARD else None
+        return onnx.defs.get_schema(node.op_type, opset, domain)
     except onnx.defs.SchemaError:
         return None
 
 
-def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
-    """Give each node, and those of its subgraphs."""
-    for node in nodes:
-        yield node
-        for attribute in node.attribute:
-            for graph in (attribute.g, *attribute.graphs):
-                yield from all_nodes(graph.node)
+def _has_old_meaning(node: NodeProto, opset: int) -> bool:
+    schemas = _schema(node, opset), _schema(node, OLDEST_OPSET)
+    return len({each and each.since_version for each in schemas}) > 1
 
 
 @dataclass(frozen=True)
@@ -73,7 +88,7 @@ class _Scope:
         return self.functions.get((node.domain, node.op_type, node.overload))
 
     def knows(self, node: NodeProto) -> bool:
-        if self.function(node) or (node.domain in _STANDARD and node.op_type in CONVERTERS):
+        if self.function(node) or _operator(node) in CONVERTERS:
             return True
         schema = _schema(node, self.opset)
         return bool(schema and (schema.has_function or schema.has_context_dependent_function))
@@ -87,26 +102,32 @@ def _scope(model: onnx.ModelProto) -> _Scope:
 def check_operators(model: onnx.ModelProto) -> None:
     """Refuse, all at once, the operators that cannot be translated."""
     scope, newest = _scope(model), onnx.defs.onnx_opset_version()
-    if not OLDEST_OPSET <= scope.opset <= newest:
-        remedy = "upgrade the onnx package" if scope.opset > newest else "export it again"
+    nodes = list(model_nodes(model))
+    is_old = scope.opset < OLDEST_OPSET and any(_has_old_meaning(n, scope.opset) for n in nodes)
+    if is_old or scope.opset > newest:
+        remedy = "export it again" if is_old else "upgrade the onnx package"
         raise FusetuneError(
             f"the model has opset {scope.opset}, and {OLDEST_OPSET} to {newest} are read; {remedy}"
         )
-    nodes = all_nodes(node for each in (model.graph, *model.functions) for node in each.node)
-    if missing := [node for node in nodes if not scope.knows(node)]:
-        raise unsupported_operators(
-            (f"{node.domain}.{node.op_type}".lstrip("."), _label(node)) for node in missing
+    if any(node.domain == "com.microsoft.nchwc" for node in nodes):
+        raise FusetuneError(
+            "ONNX Runtime saved this model with its weights in blocks for one processor "
+            "(com.microsoft.nchwc); use the original file, or save it again with "
+            "graph_optimization_level = ORT_ENABLE_EXTENDED"
         )
+    if missing := [node for node in nodes if not scope.knows(node)]:
+        raise unsupported_operators((_operator(node), node_label(node)) for node in missing)
 
 
 def translate(model: onnx.ModelProto, inputs: Mapping[str, Tensor]) -> list[Tensor]:
-    values = {name: widened(each) for name, each in inputs.items()}
+    values = {name: computed(each) for name, each in inputs.items()}
     outputs = _run_graph(_scope(model), {}, model.graph, [], values)
     for i, declared in enumerate(model.graph.output):
         if not isinstance(outputs[i], Tensor):
             raise FusetuneError(f"output {declared.name!r} is not a tensor; remove that output")
-        if declared.type.tensor_type.elem_type == onnx.TensorProto.FLOAT16:
-            outputs[i] = outputs[i].astype("float16")
+        code = declared.type.tensor_type.elem_type
+        if (dtype := dtype_name(code) if code else source_dtype(outputs[i])) in HALVES:
+            outputs[i] = outputs[i].astype(dtype)
     return outputs
 
 
@@ -135,12 +156,14 @@ def _read(values: Values, names: Iterable[str]) -> list[Any]:
     try:
         return [values[name] if name else None for name in names]
     except KeyError as error:
-        raise ValueError(f"nothing before it computes {error.args[0]!r}") from error
+        raise ValueError(f"nothing computes {error.args[0]!r}") from error
 
 
-def _run_nodes(scope: _Scope, nodes: Iterable[NodeProto], values: Values) -> None:
-    for node in nodes:
-        label = f"{node.op_type} at node {_label(node)!r}"
+def _run_nodes(scope: _Scope, nodes: Sequence[NodeProto], values: Values) -> None:
+    with translating(CURRENT.get().label):
+        order = in_order(nodes)
+    for node in map(nodes.__getitem__, order):
+        label = f"{node.op_type} at node {node_label(node)!r}"
         with translating(f"{label}, in {CURRENT.get().label}" if scope.depth else label):
             results = _run_node(scope, node, values)
             if any(node.output[len(results) :]):
@@ -156,11 +179,10 @@ def _run_node(scope: _Scope, node: NodeProto, values: Values) -> Sequence[Any]:
     if function := scope.function(node):
         defaults = {each.name: each for each in function.attribute_proto}
         return _expand(scope, function, operands, defaults | attributes)
-    if node.domain in _STANDARD and node.op_type in CONVERTERS:
+    if _operator(node) in CONVERTERS:
         facts = Node(scope.opset, node.output, partial(_run_graph, scope, values))
         plain = {name: _plain(helper.get_attribute_value(a)) for name, a in attributes.items()}
-        results = convert(CONVERTERS[node.op_type], operands, plain, facts)
-        return [results] if isinstance(results, Tensor) else list(results)
+        return _convert(_operator(node), operands, plain, facts)
     if not scope.knows(node):
         raise ValueError("that operator is not supported")
     schema = _schema(node, scope.opset)
@@ -168,7 +190,26 @@ def _run_node(scope: _Scope, node: NodeProto, values: Values) -> Sequence[Any]:
         raise ValueError(f"its attribute {unknown[0]!r} is not supported")
     defaults = {n: a.default_value for n, a in schema.attributes.items() if a.default_value.type}
     body = _standard_body(schema, node, attributes, operands)
-    return _expand(scope, body, operands, defaults | attributes)
+    return typed_like(_expand(scope, body, operands, defaults | attributes), operands)
+
+
+def _convert(op: str, operands: list[Any], attributes: Mapping[str, Any], node: Node) -> list[Any]:
+    # The optimisers write empty names even for last operands that a converter does not take.
+    while operands and operands[-1] is None and op.startswith("com.microsoft"):
+        operands.pop()
+    has_live_axes = bool(CURRENT.get().live)
+    if has_live_axes and op in arithmetic.CONVERTERS and all(operands):
+        found = convert(CONVERTERS[op], matched(operands), attributes, node)
+    else:
+        found = convert(CONVERTERS[op], operands, attributes, node)
+    results = [found] if isinstance(found, Tensor) else list(found)
+    if has_live_axes:
+        # Of a shape that has a live axis, the other sizes are constants.
+        results = [settled(each) if isinstance(each, Tensor) else each for each in results]
+    used = (x for i, x in enumerate(results) if node.gives(i) and isinstance(x, Tensor))
+    if can_jump(op, (each.dtype for each in used)):
+        read_by_a_jump(operands)
+    return results if op in _SET_THEIR_TYPES else typed_like(results, operands)
 
 
 def _plain(value: Any) -> Any:

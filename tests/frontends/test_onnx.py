@@ -54,13 +54,13 @@ def test_gather_counts_negative_indices_from_the_end():
 
 def test_every_unsupported_operator_is_listed_with_its_node():
     nodes = [
-        make_node("Det", ["x"], ["a"], name="first"),
+        make_node("Multinomial", ["x"], ["a"], name="first"),
         make_node("Relu", ["a"], ["b"], domain="com.example", name="custom"),
-        make_node("Det", ["b"], ["y"]),
+        make_node("Multinomial", ["b"], ["y"]),
     ]
     with pytest.raises(FusetuneError) as caught:
         fusetune.build(onnx_model(nodes, {"x": [2, 2]}, ["y"]))
-    assert "Det, at nodes 'first', 'y'" in str(caught.value)
+    assert "Multinomial, at nodes 'first', 'y'" in str(caught.value)
     assert "com.example.Relu, at node 'custom'" in str(caught.value)
 
 

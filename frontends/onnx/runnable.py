@@ -1,0 +1,146 @@
+"""For the reference only: a copy of a model that ONNX Runtime computes rightly on a CPU.
+
+Its nodes are in order, and some have stand-ins. Half precision becomes float32 that is
+rounded before a jump: ONNX Runtime lacks bfloat16, and rounds float16 only where it has a kernel.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx.inliner
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
+
+from fusetune.frontends.onnx.node import dtype_name
+from fusetune.frontends.onnx.order import in_order, model_nodes, subgraphs
+from fusetune.frontends.onnx.precision import can_jump
+from fusetune.frontends.onnx.stand_ins import stand_in
+
+HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
+_PASSING_ON = frozenset(
+    """Abs Acos Acosh Add Asin Asinh Atan Atanh Cast CastLike Ceil Celu Clip Concat Cos Cosh Div
+    Dropout Elu Erf Exp Expand Flatten Floor Gather GatherElements GatherND Gelu HardSigmoid
+    HardSwish Identity LeakyRelu Log Max Mean Min Mish Mod Mul Neg PRelu Pad Pow Reciprocal Relu
+    Reshape Round Selu Sigmoid Sign Sin Sinh Slice Softplus Softsign Split Sqrt Squeeze Sub Sum Tan
+    Tanh Tile Transpose Unsqueeze Where""".split()  # noqa: SIM905
+)
+"""The elementwise operators and views, through which a rounding reaches a jump."""
+
+
+def _graphs(model: ModelProto) -> list[GraphProto]:
+    """An inner graph comes before the one that holds it."""
+    return [model.graph, *(each for node in model_nodes(model) for each in subgraphs(node))][::-1]
+
+
+def _bodies(model: ModelProto) -> list[Any]:
+    return [*_graphs(model), *model.functions]
+
+
+def _replace_nodes(body: Any, nodes: Sequence[NodeProto]) -> None:
+    count = len(body.node)
+    body.node.extend(nodes)
+    del body.node[:count]
+
+
+def _constants(model: ModelProto) -> Iterator[TensorProto]:
+    yield from (tensor for graph in _graphs(model) for tensor in graph.initializer)
+    yield from (each.t for node in model_nodes(model) for each in node.attribute)
+
+
+def _type_attributes(node: NodeProto) -> list[onnx.AttributeProto]:
+    return [each for each in node.attribute if each.name in ("to", "dtype") and each.i in HALVES]
+
+
+def _has_halves(model: ModelProto) -> bool:
+    return (
+        any(each.type.tensor_type.elem_type in HALVES for each in model.graph.input)
+        or any(each.data_type in HALVES for each in _constants(model))
+        or any(map(_type_attributes, model_nodes(model)))
+    )
+
+
+def runnable(model: ModelProto) -> tuple[ModelProto, list[int]]:
+    """Return the copy, or the model itself if that serves, and the types of any half outputs."""
+    is_sorted = all(in_order(each.node) == list(range(len(each.node))) for each in _bodies(model))
+    has_halves = _has_halves(model)
+    if not is_sorted or has_halves or any(map(stand_in, model_nodes(model))):
+        model = copy.deepcopy(model)
+        for body in _bodies(model):
+            _replace_nodes(body, [body.node[i] for i in in_order(body.node)])
+        if has_halves:
+            inlined = onnx.inliner.inline_local_functions(model) if model.functions else model
+            model = onnx.shape_inference.infer_shapes(inlined)
+    types = _types(model) if has_halves else {}
+    if has_halves:
+        _widen(model, types)
+    for body in _bodies(model):
+        if any(map(stand_in, body.node)):
+            _replace_nodes(body, [new for node in body.node for new in stand_in(node) or [node]])
+    return model, [types.get(each.name, 0) for each in model.graph.output]
+
+
+def _values(model: ModelProto) -> list[onnx.ValueInfoProto]:
+    return [v for g in _graphs(model) for v in (*g.input, *g.value_info, *g.output)]
+
+
+def _types(model: ModelProto) -> dict[str, int]:
+    """Inference stops at an operator of ONNX Runtime's. From there, a result is like an operand."""
+    types = {each.name: each.type.tensor_type.elem_type for each in _values(model)}
+    types |= {each.name: each.data_type for graph in _graphs(model) for each in graph.initializer}
+    for node in model_nodes(model):
+        given = [types[name] for name in node.input if types.get(name)]
+        choices = [each.i for each in node.attribute if each.name == "to"]
+        choices += [*(code for code in given if "float" in dtype_name(code)), *given, 0]
+        for position, name in enumerate(node.output):
+            if name and not types.get(name):
+                types[name] = TensorProto.INT64 if _is_discrete(node, position) else choices[0]
+    return types
+
+
+def _is_discrete(node: NodeProto, position: int) -> bool:
+    if not onnx.defs.has(node.op_type, node.domain):
+        return node.op_type == "EmbedLayerNormalization" and position == 1
+    outputs = onnx.defs.get_schema(node.op_type, node.domain).outputs
+    return not any("float" in each for each in outputs[min(position, len(outputs) - 1)].types)
+
+
+def _exposed(graph: GraphProto, types: Mapping[str, int], names: set[str]) -> set[str]:
+    """Add to `names` the values that a jump reads, directly or through elementwise operators."""
+    for node in reversed(graph.node):
+        for inner in subgraphs(node):
+            pairs = zip(reversed(node.output), reversed(inner.output), strict=False)
+            names.update([result.name for name, result in pairs if name in names])
+            _exposed(inner, types, names)
+        results = (dtype_name(types[name]) for name in node.output if types.get(name))
+        is_passed = node.op_type in _PASSING_ON and not names.isdisjoint(node.output)
+        if is_passed or can_jump(node.op_type, results):
+            names.update(node.input)
+    return names
+
+
+def _widen(model: ModelProto, types: Mapping[str, int]) -> None:
+    exposed = _exposed(model.graph, types, set())
+    for each in _values(model):
+        for kind in (each.type.tensor_type, each.type.sequence_type.elem_type.tensor_type):
+            if kind.elem_type in HALVES:
+                kind.elem_type = TensorProto.FLOAT
+    for tensor in _constants(model):
+        if tensor.data_type in HALVES:
+            wide = numpy_helper.to_array(tensor).astype(np.float32)
+            tensor.CopyFrom(numpy_helper.from_array(wide, tensor.name))
+    for graph in _graphs(model):
+        nodes = []
+        for node in graph.node:
+            nodes.append(node)
+            for attribute in _type_attributes(node):
+                attribute.i = TensorProto.FLOAT
+            for i, name in enumerate(node.output):
+                if types.get(name) in HALVES and (name in exposed or "Cast" in node.op_type):
+                    node.output[i], half = f"{name}/unrounded", f"{name}/rounded"
+                    nodes.append(helper.make_node("Cast", [node.output[i]], [half], to=types[name]))
+                    nodes.append(helper.make_node("Cast", [half], [name], to=TensorProto.FLOAT))
+        _replace_nodes(graph, nodes)
