@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -29,6 +30,8 @@ def operators() -> dict[str, Any]:
 
     # This wrapper seeds the generator around a call, which is no part of the operator.
     catalogue.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)  # type: ignore[attr-defined]
+    # Otherwise each full collection would go through the whole catalogue.
+    gc.freeze()
     return {
         each.full_name: each
         for each in catalogue.op_db

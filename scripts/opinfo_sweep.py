@@ -17,6 +17,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from fnmatch import fnmatchcase
 from functools import partial
@@ -66,6 +67,21 @@ def _compare(actual: Sequence[Any], expected: Sequence[Any], *, values: bool = T
     return "passed", ""
 
 
+def _against_eager(
+    actual: Sequence[Any], model: Calls, run: Callable[[Sequence[Any]], list[Any]]
+) -> Verdict:
+    """Where they differ, it may be torch that has rounded too much. It is then asked in float64."""
+    verdict = _compare(actual, expected := run(model.examples()))
+    if verdict[0] == "passed":
+        return verdict
+    with suppress(Exception):
+        wide = [x.double() if x.dtype == torch.float32 else x for x in model.examples()]
+        exact = [x.to(usual.dtype) for x, usual in zip(run(wide), expected, strict=True)]
+        if _compare(actual, exact)[0] == "passed":
+            return "passed", "only against float64"
+    return verdict
+
+
 def _build(model: Calls, kind: str, log: Path) -> Verdict:
     try:
         module = fusetune.build(model, model.examples(), target="cpu", threads=1, log=log)
@@ -73,17 +89,20 @@ def _build(model: Calls, kind: str, log: Path) -> Verdict:
         outputs = module.run(dict(zip(names, model.examples(), strict=True)))
     except fusetune.FusetuneError as error:
         return "caught" if "disagrees with" in str(error) else "refused", str(error)
-    return _compare(list(outputs.values()), model(*model.examples()))
+    return _against_eager(list(outputs.values()), model, lambda inputs: model(*inputs))
 
 
 def _compile(model: Calls, kind: str, log: Path) -> Verdict:
     """What a call leaves in its inputs is compared too. Of random results, only the shapes are."""
     torch.compiler.reset()
     options: dict[str, Any] = {"threads": 1, "log": log}
-    ours, theirs = model.examples(), model.examples()
+    inputs = model.examples()
     with warnings.catch_warnings(record=True, action="always") as caught:
-        actual = torch.compile(model, backend="fusetune", options=options)(*ours)
-    verdict = _compare([*actual, *ours], [*model(*theirs), *theirs], values=kind != RANDOM)
+        actual = torch.compile(model, backend="fusetune", options=options)(*inputs)
+    if kind == RANDOM:
+        verdict = _compare(actual, model(*model.examples()), values=False)
+    else:
+        verdict = _against_eager([*actual, *inputs], model, lambda own: [*model(*own), *own])
     said = [str(each.message) for each in caught or () if "in torch" in str(each.message)]
     return ("helped", said[0]) if said and verdict[0] == "passed" else verdict
 

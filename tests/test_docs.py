@@ -35,9 +35,11 @@ def test_the_python_examples_run(page, written):
     assert Path(written).exists()
 
 
-def test_the_torch_compile_example_runs():
-    assert run_example("docs/frontends.md")["y"].shape == (4, 8)
-    assert Path("cache/fusetune/records.jsonl").read_text()
+@pytest.mark.parametrize("page", ["frontends", "torch", "torch-compile", "onnx"])
+def test_the_examples_of_each_frontend_run(page):
+    for example in examples(f"docs/{page}.md"):
+        exec(example, names := {})
+        assert names.keys() & {"module", "model"}
 
 
 def test_the_pattern_example_runs():

@@ -24,6 +24,7 @@ from fusetune.fusion.options import FusionOptions
 from fusetune.fusion.passes import fuse
 from fusetune.make_module import function_name, make_module, ptx_release
 from fusetune.measure.compare import MODEL_TOLERANCES
+from fusetune.measure.fresh_process import run_in_fresh_process
 from fusetune.measure.measurer import Measurer
 from fusetune.measure.race import Race, race_modules
 from fusetune.measure.verify_module import draw_samples, largest_error, verify_module
@@ -140,7 +141,8 @@ def compile_model(request: Request, reporter: Reporter) -> Outcome:
             module = rival if race.is_won else module
         reporter.stage(f"verifying against {models[0].reference.name}")
         calls = [sample.inputs for own in samples for sample in own]
-        results = map(module.run, calls)
+        gpu = request.gpu if isinstance(device, Gpu) else None
+        results = iter(run_in_fresh_process(module, gpu, calls))
         verdicts = [
             verify_module([next(results) for _ in own], model, own, _tolerance(request, model))
             for model, own in zip(models, samples, strict=True)

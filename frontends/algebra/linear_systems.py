@@ -84,13 +84,17 @@ def _permutation(pivots: _Matrix, order: _Matrix) -> None:
 
 
 def _cholesky(given: _Matrix, a: _Matrix) -> None:
+    """Column by column. It stops at a pivot that is not positive, and leaves that in its place."""
     with loops.serial(a.rows) as i, loops.serial(a.rows) as j:
-        a[i, j] = 0
-        with loops.when(j <= i):
-            rest = Variable(given[i, j], "float64")
-            with loops.serial(j) as k:
-                rest.value -= a[i, k] * a[j, k]
-            a[i, j] = tirx.Select(j < i, rest.value / a[j, j], tirx.sqrt(rest.value))
+        a[i, j] = tirx.Select(j <= i, given[i, j], tirx.const(0, "float64"))
+    failures = Variable(0)
+    with loops.serial(a.rows) as j, _between(j, a.rows) as i, loops.when(failures.value < 1):
+        with loops.serial(j) as k:
+            a[i, j] -= a[i, k] * a[j, k]
+        pivot = fixed(a[j, j])
+        root = tirx.Select(pivot > 0, tirx.sqrt(pivot), pivot)
+        a[i, j] = tirx.Select(i > j, a[i, j] / pivot, root)
+        failures.value += tirx.Not(pivot > 0).astype("int64")
 
 
 def _substitute(a: _Matrix, b: _Matrix, x: _Matrix) -> None:

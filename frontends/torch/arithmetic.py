@@ -9,36 +9,36 @@ from typing import Any
 
 import numpy as np
 import torch
-from tvm import relax
 
 from fusetune.frontends.algebra import activations as act
 from fusetune.frontends.algebra import elementwise as el
-from fusetune.frontends.algebra import reductions
-from fusetune.frontends.algebra.converters import Converter, convert
-from fusetune.frontends.algebra.ordering import top_k
-from fusetune.frontends.algebra.products import linear, matmul, scaled
+from fusetune.frontends.algebra import indexing, reductions, shapes
+from fusetune.frontends.algebra.converters import Converter
+from fusetune.frontends.algebra.products import arranged, contract, linear, matmul, scaled
 from fusetune.frontends.algebra.reductions import reduce
 from fusetune.frontends.algebra.scans import scan
-from fusetune.frontends.algebra.tensor import Tensor, combine
+from fusetune.frontends.algebra.tensor import Tensor
 from fusetune.frontends.algebra.trace import CURRENT, Requirement
-from fusetune.frontends.torch.node import Node, as_tensor, computed_in, with_an_axis
+from fusetune.frontends.torch.node import (
+    Node,
+    as_tensor,
+    computed_in,
+    dtype_name,
+    promoting,
+    with_an_axis,
+)
 
 Axes = Sequence[int] | int | None
 
 
-def _promoting(function: Converter, count: int = 1) -> Converter:
-    """Convert the first `count` operands to the result's type."""
-
-    def converter(*operands: Any, node: Node, **attributes: Any) -> Any:
-        promoted = [None if each is None else node.promoted(each) for each in operands[:count]]
-        return convert(function, [*promoted, *operands[count:]], attributes)
-
-    return converter
-
-
 def _comparison(compare: Callable[[Tensor, Tensor], Tensor], a: Any, b: Any, *, node: Node) -> Any:
-    dtype = computed_in(torch.result_type(*node.operands))
-    return compare(as_tensor(a, dtype), as_tensor(b, dtype))
+    """An operand of another type is rounded to the common one, even where that is a half."""
+    common = torch.result_type(*node.operands)
+    operands = [as_tensor(each, computed_in(common)) for each in (a, b)]
+    for i, fake in enumerate(node.operands):
+        if getattr(fake, "dtype", None) != common:
+            operands[i] = el.cast(operands[i], dtype_name(common))
+    return compare(*operands)
 
 
 def _logical(function: Callable[..., Tensor], *operands: Tensor) -> Tensor:
@@ -49,9 +49,13 @@ def _add(a: Tensor, b: Tensor, alpha: float = 1) -> Tensor:
     return el.either(a, el.both(b, bool(alpha))) if a.dtype == "bool" else a + scaled(b, alpha)
 
 
-def _divide(a: Tensor, b: Tensor, *, rounding_mode: str | None = None) -> Tensor:
+def _divide(a: Any, b: Any, *, rounding_mode: str | None = None, node: Node) -> Tensor:
+    a, b = node.promoted(a), node.promoted(b)
     if rounding_mode == "floor":
         return el.floor_divide(a, b)
+    if rounding_mode and a.is_float and getattr(node.operands[1], "ndim", 0):
+        # Of two tensors in half precision, torch rounds the quotient before it truncates it.
+        return el.trunc(el.cast(a / b, dtype_name(torch.result_type(*node.operands))))
     return el.trunc(el.divide(a, b)) if rounding_mode else a / b
 
 
@@ -61,6 +65,18 @@ def _round(x: Tensor, *, decimals: int = 0) -> Tensor:
     return (
         el.round_to_even(x * 10.0**decimals) / 10.0**decimals if decimals else el.round_to_even(x)
     )
+
+
+def _sign(x: Tensor) -> Tensor:
+    return x if x.dtype == "bool" else el.where(el.is_nan(x), x.like(0), el.sign(x))
+
+
+def _randomised_relu(
+    x: Tensor, noise: Tensor, low: float = 1 / 8, high: float = 1 / 3, training: bool = False
+) -> list[Tensor]:
+    if training:
+        raise ValueError("it draws its slopes at random; pass training=False")
+    return [act.leaky_relu(x, (low + high) / 2), noise]
 
 
 def _softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
@@ -73,6 +89,26 @@ def _softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
 def _added(bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
     product = scaled(matmul(a, b), alpha)
     return product + scaled(bias, beta) if beta else product
+
+
+def _added_batches(
+    bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1
+) -> Tensor:
+    rows, columns = arranged((a, "bik"), "i", "bk"), arranged((b, "bkj"), "bk", "j")
+    return _added(bias, rows, columns, beta=beta, alpha=alpha)
+
+
+def _trilinear(*arguments: Any, node: Node) -> Tensor:
+    """Three tensors, the axes that each lacks, and the axes to sum over. Any more is a hint."""
+    tensors, lacking, summed = arguments[:3], arguments[3:6], arguments[6]
+    rank = tensors[0].rank + len(lacking[0])
+    a, b, c = (
+        (x, [axis for axis in range(rank) if axis not in {each % rank for each in absent}])
+        for x, absent in zip(tensors, lacking, strict=True)
+    )
+    kept = [axis for axis in range(rank) if axis not in {each % rank for each in summed}]
+    product = contract(contract(a, b, {*kept, *c[1]}), c, kept)
+    return arranged(product, *([axis] for axis in kept))
 
 
 def _axes(x: Tensor, dim: Axes) -> list[int] | None:
@@ -96,6 +132,13 @@ def _variance(
     return reductions.variance(x, _axes(x, dim), keepdim, 1 if correction is None else correction)
 
 
+def _variance_and_mean(
+    x: Tensor, dim: Axes = None, *, correction: float | None = None, keepdim: bool = False
+) -> list[Tensor]:
+    variances = _variance(x, dim, correction=correction, keepdim=keepdim)
+    return [variances, _reduction("mean", x, dim, keepdim)]
+
+
 def _norm(x: Tensor, order: float = 2, dim: Axes = None, keepdim: bool = False) -> Tensor:
     if math.isinf(order):
         return _reduction("max" if order > 0 else "min", el.absolute(x), dim, keepdim)
@@ -104,6 +147,16 @@ def _norm(x: Tensor, order: float = 2, dim: Axes = None, keepdim: bool = False) 
     if order == 2:
         return el.sqrt(_reduction("sum", el.square(x), dim, keepdim))
     return el.power(_reduction("sum", el.power(el.absolute(x), order), dim, keepdim), 1 / order)
+
+
+def _distances(a: Tensor, b: Tensor, order: float, compute_mode: int | None = None) -> Tensor:
+    """`compute_mode` only allows a faster way that is less exact."""
+    return _norm(shapes.unsqueeze(a, [-2]) - shapes.unsqueeze(b, [-3]), order, -1)
+
+
+def _pair_distances(x: Tensor, order: float = 2) -> Tensor:
+    first, second = (indexing.take(x, Tensor(i), 0) for i in np.triu_indices(x.shape[0], 1))
+    return _norm(first - second, order, -1)
 
 
 def _arg_extremum(
@@ -115,20 +168,6 @@ def _arg_extremum(
 
 def _extremum(op: str, x: Tensor, dim: int, keepdim: bool = False, *, node: Node) -> list[Tensor]:
     return [_reduction(op, x, dim, keepdim), _arg_extremum(op == "max", x, dim, node=node)]
-
-
-def _top_k(
-    x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True, *, node: Node
-) -> list[Tensor]:
-    """Where no order is asked for, a sorted one serves."""
-    results = top_k(with_an_axis(x), k, dim, largest=largest)
-    return [each.reshape(node.shape) for each in results]
-
-
-def _sort(
-    x: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | None = None, node: Node
-) -> list[Tensor]:
-    return _top_k(x, with_an_axis(x).shape[dim], dim, descending, node=node)
 
 
 def _scan(op: str, x: Tensor, dim: int) -> Tensor:
@@ -153,8 +192,9 @@ def _assert(condition: Tensor, message: str = "") -> tuple[()]:
 
 _UNARY: dict[str, Converter] = {
     **el.FUNCTIONS,
-    "neg": lambda x: -x,
-    "sign": lambda x: x if x.dtype == "bool" else el.where(el.is_nan(x), x.like(0), el.sign(x)),
+    **dict.fromkeys(["neg", "_neg_view"], lambda x: -x),
+    **dict.fromkeys(["sign", "sgn"], _sign),
+    "angle": lambda x: el.where(el.is_nan(x), x, el.less(x, 0).astype(x.dtype) * math.pi),
     "reciprocal": lambda x: x.like(1) / x,
     "rsqrt": el.rsqrt,
     "log2": lambda x: el.log(x) / math.log(2),
@@ -176,7 +216,9 @@ _UNARY: dict[str, Converter] = {
     **dict.fromkeys(["amax", "max.default"], partial(_reduction, "max")),
     **dict.fromkeys(["amin", "min.default"], partial(_reduction, "min")),
     "var.correction": _variance,
+    "var_mean.correction": _variance_and_mean,
     "linalg_vector_norm": _norm,
+    "_pdist_forward": _pair_distances,
     "cumsum": partial(_scan, "cumsum"),
     "cumprod": partial(_scan, "cumprod"),
     "_softmax": partial(_softmax, False),
@@ -186,11 +228,13 @@ _BINARY: dict[str, Converter] = {
     "add": _add,
     "sub": lambda a, b, alpha=1: a - scaled(b, alpha),
     "mul": lambda a, b: el.both(a, b) if a.dtype == "bool" else a * b,
-    "div": _divide,
     "fmod": el.fmod,
     "remainder": el.remainder,
     "pow": el.power,
-    "atan2": lambda a, b: combine(np.arctan2, relax.op.atan2, a, b),
+    "atan2": el.atan2,
+    "hypot": el.hypot,
+    "fmax": lambda a, b: el.where(el.either(el.is_nan(b), el.greater(a, b)), a, b),
+    "fmin": lambda a, b: el.where(el.either(el.is_nan(b), el.less(a, b)), a, b),
     "maximum": el.maximum,
     "minimum": el.minimum,
     "bitwise_and": el.both,
@@ -210,10 +254,11 @@ _COMPARISONS: dict[str, Converter] = {
 }
 
 CONVERTERS: dict[str, Converter] = {
-    **{name: _promoting(each) for name, each in _UNARY.items()},
-    **{name: _promoting(each, 2) for name, each in _BINARY.items()},
+    **{name: promoting(each) for name, each in _UNARY.items()},
+    **{name: promoting(each, 2) for name, each in _BINARY.items()},
     **{name: partial(_comparison, each) for name, each in _COMPARISONS.items()},
-    "clamp": _promoting(el.clip, 3),
+    "div": _divide,
+    "clamp": promoting(el.clip, 3),
     "where.self": lambda c, a, b, *, node: el.where(c, node.promoted(a), node.promoted(b)),
     "isnan": el.is_nan,
     "isinf": el.is_infinite,
@@ -224,12 +269,14 @@ CONVERTERS: dict[str, Converter] = {
     **dict.fromkeys(["matmul", "mm", "bmm"], matmul),
     "linear": linear,
     "addmm": _added,
+    "addbmm": _added_batches,
+    "_trilinear": _trilinear,
+    "_cdist_forward": _distances,
+    "rrelu_with_noise_functional": _randomised_relu,
     "any": lambda *operands, node: _any(*operands).astype(node.dtype),
     "argmax": partial(_arg_extremum, True),
     "argmin": partial(_arg_extremum, False),
     "max.dim": partial(_extremum, "max"),
     "min.dim": partial(_extremum, "min"),
-    "topk": _top_k,
-    "sort": _sort,
     "_assert_async": _assert,
 }

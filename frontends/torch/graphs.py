@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import fx
 
-from fusetune.core.arrays import Array, from_torch, to_torch
+from fusetune.core.arrays import Array, from_torch, random_array, to_torch
 from fusetune.frontends.algebra.graph import trace_graph
 from fusetune.frontends.algebra.tensor import Tensor
 from fusetune.frontends.algebra.trace import CURRENT
@@ -56,4 +56,21 @@ def import_graph(source: AtenGraph, given: Given) -> list[Model]:
         return import_graph(replace(source, constants={**source.constants, **changed}), given)
 
     traced, names = trace_graph(sizing.inputs, translate), numbered_outputs(len(source.results))
-    return [Model(traced, names, sizing, NamedReference("torch", reference), (), reweighted)]
+    model = Model(traced, names, sizing, NamedReference("torch", reference), (), reweighted)
+    return [_with_telling_integers(model, given.seed)]
+
+
+def _with_telling_integers(model: Model, seed: int) -> Model:
+    """Verification keeps integer examples, and a first call is often a warm-up on zeros, which
+    would prove little. So those are drawn at random, if torch accepts that.
+    """
+    examples, rng = model.sizing.examples, np.random.default_rng(seed)
+    zeros = [s for s in model.inputs if "int" in s.dtype and not examples[s.name].any()]
+    if not zeros:
+        return model
+    drawn = {**examples, **{spec.name: random_array(spec, rng) for spec in zeros}}
+    try:
+        model.reference(drawn)
+    except (IndexError, RuntimeError, ValueError):
+        return model
+    return replace(model, sizing=replace(model.sizing, examples=drawn))

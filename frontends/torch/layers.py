@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from fusetune.frontends.algebra import norms, pools, resampling
 from fusetune.frontends.algebra.attention import attend, share_heads
 from fusetune.frontends.algebra.converters import Converter
 from fusetune.frontends.algebra.convolutions import convolve, convolve_transposed, lengthened
+from fusetune.frontends.algebra.elementwise import rsqrt
 from fusetune.frontends.algebra.sampling import sample_grid
 from fusetune.frontends.algebra.tensor import Tensor
 from fusetune.frontends.algebra.windows import make_windows
@@ -108,7 +111,9 @@ def _batch_norm_without_statistics(
     momentum: float,
     epsilon: float,
 ) -> list[Tensor]:
-    return _batch_norm(x, scale, shift, *norms.batch_statistics(x), momentum, epsilon)
+    mean, variances = norms.batch_statistics(x)
+    normal = _batch_norm(x, scale, shift, mean, variances, momentum, epsilon)
+    return [*normal, mean, rsqrt(variances + epsilon)]
 
 
 def _layer_norm(
@@ -133,7 +138,9 @@ def _group_norm(
     groups: int,
     epsilon: float,
 ) -> list[Tensor]:
-    return [norms.group_norm(x, groups, scale, shift, epsilon)]
+    mean, factor = norms.statistics(x.reshape([images, groups, -1]), 2, epsilon)
+    statistics = [each.reshape([images, groups]) for each in (mean, factor)]
+    return [norms.group_norm(x, groups, scale, shift, epsilon), *statistics]
 
 
 def _scales(
@@ -141,7 +148,7 @@ def _scales(
 ) -> list[tuple[int, int, int, float]]:
     """Return each spatial axis with its old length, its new length and its scale."""
     return [
-        (axis, old, new, factors[axis - 2] if factors else new / old)
+        (axis, old, new, (factors and factors[axis - 2]) or new / old)
         for axis, (old, new) in enumerate(zip(x.shape, node.shape, strict=True))
         if axis > 1
     ]
@@ -176,12 +183,23 @@ def _interpolate(
         if old == new and (antialias or cubic is None):
             continue
         if antialias and align_corners:
-            raise ValueError("antialias together with align_corners is not supported")
-        convention = "align_corners" if align_corners else "half_pixel"
+            # Here torch takes only the scale from the corners, and still samples at the centres.
+            scale = (new - 1) / (old - 1) if min(old, new) > 1 else math.inf
+        convention = "align_corners" if align_corners and not antialias else "half_pixel"
         at = resampling.source_coordinates(convention, old, new, scale)
         kind = resampling.Filter(cubic, scale if antialias else 1, antialias)
         x = resampling.interpolate(x, axis, at, kind)
     return x
+
+
+def _with_separate_factors(converter: Converter, count: int) -> Converter:
+    """The first `count` operands are followed by a factor or None for each axis, not by a list."""
+
+    def separate(*operands: Any, node: Node) -> Any:
+        factors = [*operands[count:], *[None] * (len(node.shape) - 2)][: len(node.shape) - 2]
+        return converter(*operands[:count], factors if any(factors) else None, node=node)
+
+    return separate
 
 
 def _grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, corners: bool) -> Tensor:
@@ -208,6 +226,20 @@ def _attention(
     return attend(query, key, value, masks + ([attn_mask] if attn_mask else []), scale).result
 
 
+_NEAREST: dict[str, Converter] = {
+    **{f"upsample_nearest{n}d": partial(_nearest, 0) for n in (1, 2, 3)},
+    **{f"_upsample_nearest_exact{n}d": partial(_nearest, 0.5) for n in (1, 2, 3)},
+}
+_INTERPOLATING: dict[str, Converter] = {
+    **{
+        f"upsample_{name}": partial(_interpolate, None, False)
+        for name in ("linear1d", "bilinear2d", "trilinear3d")
+    },
+    "upsample_bicubic2d": partial(_interpolate, -0.75, False),
+    "_upsample_bilinear2d_aa": partial(_interpolate, None, True),
+    "_upsample_bicubic2d_aa": partial(_interpolate, -0.5, True),
+}
+
 CONVERTERS: dict[str, Converter] = {
     "convolution": _convolution,
     **{f"max_pool{n}d_with_indices": partial(_max_pool, n) for n in (2, 3)},
@@ -218,15 +250,9 @@ CONVERTERS: dict[str, Converter] = {
     "_native_batch_norm_legit.no_stats": _batch_norm_without_statistics,
     "native_layer_norm": _layer_norm,
     "native_group_norm": _group_norm,
-    **{f"upsample_nearest{n}d.vec": partial(_nearest, 0) for n in (1, 2, 3)},
-    **{f"_upsample_nearest_exact{n}d.vec": partial(_nearest, 0.5) for n in (1, 2, 3)},
-    **{
-        f"upsample_{name}.vec": partial(_interpolate, None, False)
-        for name in ("linear1d", "bilinear2d", "trilinear3d")
-    },
-    "upsample_bicubic2d.vec": partial(_interpolate, -0.75, False),
-    "_upsample_bilinear2d_aa.vec": partial(_interpolate, None, True),
-    "_upsample_bicubic2d_aa.vec": partial(_interpolate, -0.5, True),
+    **{f"{name}.vec": each for name, each in (_NEAREST | _INTERPOLATING).items()},
+    **{f"{name}.default": _with_separate_factors(each, 2) for name, each in _NEAREST.items()},
+    **{f"{name}.default": _with_separate_factors(each, 3) for name, each in _INTERPOLATING.items()},
     **{f"grid_sampler_{n}d": _grid_sample for n in (2, 3)},
     "scaled_dot_product_attention": _attention,
 }

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -36,12 +38,23 @@ def test_a_transformer_layer_matches():
     build_and_check(nn.TransformerEncoderLayer(16, 2, 24, batch_first=True).eval(), (2, 5, 16))
 
 
-def test_every_unsupported_operator_is_listed_with_its_node():
-    network = Function(lambda x: torch.lgamma(x) + torch.digamma(x) + torch.lgamma(-x))
+def test_every_unsupported_operator_is_listed_at_once_in_a_line_with_its_layers():
+    class Network(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks = nn.Sequential(*(Function(torch.special.airy_ai) for _ in range(12)))
+            self.head = Function(lambda x: torch.special.airy_ai(x).unique() + torch.rand(1))
+
+        def forward(self, x):
+            return self.head(torch.fft.fft(self.blocks(x)).tan().real)
+
     with pytest.raises(FusetuneError) as caught:
-        fusetune.build(network, randn(3))
-    assert "aten.lgamma.default, at nodes 'lgamma', 'lgamma_1'" in str(caught.value)
-    assert "aten.digamma.default, at node 'digamma'" in str(caught.value)
+        fusetune.build(Network().eval(), randn(3))
+    _, airy, tangent, unique, random, _ = str(caught.value).splitlines()
+    assert re.search(r"airy_ai.*'blocks\.0/\w+', 'head/\w+', 'blocks\.1/\w+' and 10 more$", airy)
+    assert "aten.tan.default, on complex numbers, at node 'tan'" in tangent
+    assert re.search(r"unique.*at node 'head/", unique)
+    assert "aten.rand.default, which is random, at node 'head/rand'" in random
 
 
 def test_a_module_without_shapes_is_told_the_flag():

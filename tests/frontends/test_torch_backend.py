@@ -13,6 +13,7 @@ from torch import nn
 import fusetune
 from fusetune import FusetuneError
 from fusetune.frontends import builtin
+from fusetune.frontends.torch.operators import CONVERTERS
 from fusetune.records.log import read_logs
 
 # ruff: noqa: F811
@@ -158,11 +159,11 @@ def test_a_bad_index_raises_eagers_error_on_any_call(built):
     assert (len(built), twins.warnings) == (1, [])
 
 
-def test_a_module_that_fails_verification_is_not_used(built, monkeypatch):
-    from fusetune.frontends.torch.translate import CONVERTERS
-
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+def test_a_wrong_module_is_not_used_though_it_is_right_on_zeros(dtype, built, monkeypatch):
     monkeypatch.setitem(CONVERTERS, "sin", CONVERTERS["tanh"])
-    twins = Twins(lambda x: x.sin() + 1).check(torch.zeros(9)).check(torch.randn(9))
+    twins = Twins(lambda x: x.sin() + 1)
+    twins.check(torch.zeros(9, dtype=dtype)).check(torch.arange(9, dtype=dtype))
     (warning,) = twins.warnings
     assert "aten.sin" in warning
     assert "disagrees" in warning

@@ -24,13 +24,13 @@ def double(x: torch.Tensor) -> None:
 def test_an_operator_that_is_lacking_runs_in_torch_with_one_warning(built):
     def forward(x):
         # The first two share a module, and the view needs the strides that torch gives.
-        a, b = (torch.linalg.qr(x * k)[0] for k in (2, 3))
+        a, b = (torch.linalg.eigh(x * k)[1] for k in (2, 4))
         torch._dynamo.graph_break()
-        return torch.linalg.qr(a)[0].T.view(-1) + b.flatten()
+        return torch.linalg.eigh(a)[1].T.view(-1) + b.flatten()
 
     twins = Twins(forward).check(torch.randn(3, 3)).check(torch.randn(3, 3))
     (warning,) = twins.warnings
-    assert "aten.linalg_qr: fusetune lacks" in warning
+    assert "aten.linalg_eigh: fusetune lacks" in warning
     assert len(built) == 2
 
 

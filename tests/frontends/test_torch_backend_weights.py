@@ -96,8 +96,8 @@ def test_weights_that_change_one_by_one_all_become_inputs(built):
 def test_a_comparison_sees_any_one_byte(kind, monkeypatch):
     from fusetune.torch_backend import weights
 
-    monkeypatch.setattr(weights, "_BYTES_FOR_A_THREAD", 8)
-    monkeypatch.setattr(weights, "_BYTES_FOR_A_GPU", 8)
+    for limit in ("_SMALL_BYTES", "_BYTES_FOR_A_THREAD", "_BYTES_FOR_A_GPU"):
+        monkeypatch.setattr(weights, limit, 8)
     tensors = [torch.randint(255, (n,), dtype=torch.uint8) for n in (5, 40, 1, 13)]
     copies = [each.clone() for each in tensors]
     is_host = kind == "host"

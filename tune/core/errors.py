@@ -1,6 +1,9 @@
 """The failures that fusetune expects."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
+
+_MOST_NODES = 3
 
 
 class FusetuneError(Exception):
@@ -12,19 +15,28 @@ class UsageError(FusetuneError):
 
 
 def unsupported_operators(nodes: Iterable[tuple[str, str]]) -> FusetuneError:
-    """Return one error that lists every (operator, node name) pair."""
+    """Return one error with a line for each operator of the (operator, node name) pairs.
+
+    A node in a layer is named `LAYER/NODE`. Layers that differ only in their numbers count as one.
+    """
     by_operator: dict[str, list[str]] = {}
     for operator, node in nodes:
-        by_operator.setdefault(operator, []).append(repr(node))
-    lines = [
-        f"  {operator}, at node{'s' * (len(names) > 1)} {', '.join(names)}"
-        for operator, names in by_operator.items()
-    ]
+        by_operator.setdefault(operator, []).append(node)
+    lines = [f"  {operator}, {_places(names)}" for operator, names in by_operator.items()]
     return FusetuneError(
         "the model uses operators that fusetune does not support:\n"
         + "\n".join(lines)
         + "\nrewrite them with other operators, or cut the model before them"
     )
+
+
+def _places(nodes: Sequence[str]) -> str:
+    """Name a few of the nodes, from as many kinds of layer as there is room for."""
+    kinds = {re.sub(r"\d+", "", node.rpartition("/")[0]): node for node in reversed(nodes)}
+    firsts = set(kinds.values())
+    shown = sorted(nodes, key=lambda node: node not in firsts)[:_MOST_NODES]
+    rest = f" and {len(nodes) - len(shown)} more" if len(nodes) > len(shown) else ""
+    return f"at node{'s' * (len(nodes) > 1)} {', '.join(map(repr, shown))}{rest}"
 
 
 def data_dependent(where: str) -> FusetuneError:

@@ -22,7 +22,7 @@ from fusetune.torch_backend.gradients import differentiates
 from fusetune.torch_backend.graphs import CompiledGraph
 from fusetune.torch_backend.session import Session
 
-_sessions = WeakIdKeyDictionary()
+_sessions: Any = WeakIdKeyDictionary()
 """By the wrapper that each `torch.compile` puts around the back end."""
 
 

@@ -13,12 +13,15 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
+from fusetune.torch_backend.dispatch import is_custom
 from fusetune.torch_backend.programs import Program, Stretch, regions, target_name
 
 Cuts = dict[fx.Node, str | None]
 """Why each node runs in torch. None is for one that computes nothing worth a warning."""
 
-_INERT = {"lazy_load_decompositions", "_log_api_usage_once", "_assert", "_assert_scalar", "_check"}
+_WITHOUT_RESULTS = ("setitem", "_foreach_", "_assert", "_check", "_log_api_usage", "lazy_load_")
+"""How the functions begin that return nothing, and whose whole effect a recording shows."""
+_UNSEEN = {"item", "_enter_inference_mode", "_print", "_print.default"}
 _ORDINARY = (FakeTensor, torch.Tensor, torch.nn.Parameter)
 
 
@@ -45,23 +48,24 @@ def find_cuts(nodes: Sequence[fx.Node]) -> Cuts:
     ends = regions(nodes)
     paired = {*ends, *ends.values()}
     for node in nodes:
-        name = target_name(node)
-        sets_state = not (node.all_input_nodes or "example_value" in node.meta or name in _INERT)
-        if reason := _reason(node):
-            is_bookkeeping = node.target is operator.getitem and not isinstance(
-                example(node.args[0]), torch.Tensor
-            )
-            cuts[node] = reason if fakes(node) and not is_bookkeeping else None
-        elif name in ("item", "_enter_inference_mode") or (sets_state and node not in paired):
-            cuts[node] = None
-        if _is_custom(node.target):
+        if is_custom(node.target):
             cuts[node] = "it is a custom operator"
+        elif reason := _reason(node):
+            cuts[node] = reason if fakes(node) and not _takes_from_a_tuple(node) else None
+        elif target_name(node) in _UNSEEN or (_sets_state(node) and node not in paired):
+            cuts[node] = None
     return cuts
 
 
-def _is_custom(target: Any) -> bool:
-    is_operator = isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
-    return is_operator and not str(target).startswith(("aten.", "prims."))
+def _takes_from_a_tuple(node: fx.Node) -> bool:
+    return node.target is operator.getitem and isinstance(example(node.args[0]), Sequence)
+
+
+def _sets_state(node: fx.Node) -> bool:
+    """Tell whether it is called for an effect that is not on a tensor."""
+    is_an_operator = isinstance(node.target, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+    is_known = is_an_operator or target_name(node).startswith(_WITHOUT_RESULTS)
+    return node.op == "call_function" and not (node.users or is_known) and example(node) is None
 
 
 def _reason(node: fx.Node) -> str | None:
@@ -88,12 +92,7 @@ def cut(
     apart = _with_their_regions(nodes, cuts)
     for node in nodes:
         # Only tensors and plain values are passed into a stretch.
-        source: Any = node.args[0] if node.target is operator.getitem else None
-        if (
-            isinstance(source, fx.Node)
-            and source in apart
-            and isinstance(example(source), Sequence)
-        ):
+        if _takes_from_a_tuple(node) and not apart.isdisjoint(node.all_input_nodes):
             apart.add(node)
     items: list[fx.Node | Stretch] = []
     for is_apart, group in groupby(nodes, apart.__contains__):

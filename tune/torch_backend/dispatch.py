@@ -9,8 +9,13 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from fusetune.frontends.torch.operators import CONVERTERS
 
-class QuietMode(TorchDispatchMode):
+
+_Mode: Any = TorchDispatchMode
+
+
+class QuietMode(_Mode):  # type: ignore[misc]
     """While an ordinary mode is on in any thread, Dynamo compiles in none."""
 
     @classmethod
@@ -22,14 +27,24 @@ class QuietMode(TorchDispatchMode):
         return True
 
 
+def is_custom(target: Any) -> bool:
+    """Tell whether it is another library's operator with no converter. One may do anything."""
+    if not isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        return False
+    library, name = str(target).split(".")[:2]
+    return library not in ("aten", "prim", "prims") and f"{library}::{name}" not in CONVERTERS
+
+
 def written_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
     """Return the tensors that a call writes into."""
     declared = op._schema.arguments
     given = dict(zip((each.name for each in declared), args, strict=False)) | dict(kwargs)
     names = {each.name for each in declared if each.alias_info and each.alias_info.is_write}
-    # The schemas of the norms do not admit to these writes.
+    # The schemas of the norms and of quantisation's observer do not admit to these writes.
     if given.get("training") or given.get("use_input_stats"):
         names |= {"running_mean", "running_var"}
+    if "observer_on" in given:
+        names |= {"running_min", "running_max", "scale", "zero_point"}
     leaves = pytree.tree_leaves([each for name, each in given.items() if name in names])
     return [each for each in leaves if isinstance(each, torch.Tensor)]
 

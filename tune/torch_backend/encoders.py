@@ -32,7 +32,7 @@ def _attention(
     """On this path, any value but zero in a mask of floats hides its key."""
     layers = zip((query, key, value), weight.chunk(3), bias.chunk(3), strict=True)
     q, k, v = (
-        functional.linear(*each).unflatten(2, (heads, -1)).transpose(1, 2) for each in layers
+        torch.unflatten(functional.linear(*each), 2, (heads, -1)).transpose(1, 2) for each in layers
     )
     scores = (q @ k.transpose(2, 3)) * (width // heads) ** -0.5
     if mask is not None:
@@ -49,7 +49,7 @@ def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
     mask, mask_type = (*rest[15:], None, None)[:2]
 
     def attend(x: Tensor) -> Tensor:
-        arguments = (*projections, mask, False, False, mask_type)
+        arguments: Any = (*projections, mask, False, False, mask_type)
         return _attention(x, x, x, width, heads, *arguments)[0]
 
     def feed_forward(x: Tensor) -> Tensor:
@@ -86,7 +86,7 @@ def zero_padding(graph: fx.Graph, arguments: Mapping[Any, Any], seen: Iterable[o
         if (
             id(arguments.get(node.args[3])) in last_weights
             and node.args[-1] == _KEY_PADDING
-            and any(issubclass(kind, nn.TransformerEncoder) for kind in callers)
+            and any(nn.TransformerEncoder in getattr(kind, "__mro__", ()) for kind in callers)
         ):
             readers = list(node.users)
             with graph.inserting_after(node):

@@ -11,7 +11,6 @@ from functools import cached_property
 from math import prod
 
 import torch
-from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from fusetune.core.arrays import DTYPES
 from fusetune.frontends.torch.node import dtype_name
@@ -112,4 +111,4 @@ class Form:
 
 def borrowed(tensor: torch.Tensor) -> torch.Tensor:
     """Return the same memory under another storage: one that NumPy has seen can never grow."""
-    return from_dlpack(to_dlpack(tensor))
+    return torch.from_dlpack(torch._C._to_dlpack(tensor))

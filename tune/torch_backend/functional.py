@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -29,7 +29,8 @@ _aten = torch.ops.aten
 @cache
 def _rules() -> Mapping[Any, Any]:
     """A rule of None keeps a composite operator whole."""
-    whole = dict.fromkeys(torch.export.default_decompositions().keys())
+    defaults: Any = torch.export.default_decompositions()
+    whole = dict.fromkeys(defaults.keys())
     training = _aten._native_batch_norm_legit.default
     return {**whole, **decompositions(), **encoders.RULES, training: decomposition_table[training]}
 
@@ -156,26 +157,39 @@ class FunctionalGraph(QuietMode):
         outs = {each.name for each in op._schema.arguments if each.is_out}
         is_usual = outs or (twin is not op.overloadpacket and target is args[0])
         if twin is None or len(written) > 1 or not is_usual:
-            raise ValueError(f"{op.overloadpacket} has no form that returns its result")
+            raise ValueError(f"fusetune lacks {op.overloadpacket}")
         with self:
             value = twin(*args, **{k: each for k, each in kwargs.items() if k not in outs})
-            if torch.Tag.inplace_view in op.tags:
-                return self._reshape_in_place(op, args, kwargs, value)
-            if value.shape != target.shape:
-                raise ValueError(f"{op.overloadpacket} resizes its result")
-            node = self.node(value.to(target.dtype))
-        held: _Held = self._held[id(target)]
-        while held.base:
-            held, node = held.base, self._written_back(held, held.base, node)
-        held.node, held.version = node, held.version + 1
+            value = value.to(target.dtype)
+        # torch's composite operators reshape and resize their own temporaries.
+        if torch.Tag.inplace_view in op.tags and self.shares_memory(value, target):
+            self._set_form(target, value)
+            self._held[id(target)] = replace(self._held[id(value)], fake=target)
+        elif value.shape != target.shape and not target.numel():
+            self._set_form(target, value)
+            self.define(target, self.node(value))
+        elif value.shape != target.shape or torch.Tag.inplace_view in op.tags:
+            raise ValueError(f"{op.overloadpacket} changes a tensor's memory")
+        else:
+            held, node = self._held[id(target)], self.node(value)
+            while base := held.base:
+                held, node = base, self._written_back(held, base, node)
+            held.node, held.version = node, held.version + 1
         return target
 
-    def _reshape_in_place(self, op: Any, args: Any, kwargs: Any, view: Any) -> Any:
-        """torch's own composite operators do this to their temporaries, and use the result."""
-        if not self.shares_memory(view, args[0]):
-            raise ValueError(f"{op.overloadpacket} changes a tensor's memory")
-        del self._held[id(args[0])]
-        return view
+    def _set_form(self, fake: torch.Tensor, like: torch.Tensor) -> None:
+        """Change a shape in place. What has been written about `fake` keeps the shape it had."""
+        held, old = self._held[id(fake)], _aten.alias.default(fake)
+
+        def renewed(tree: Any) -> Any:
+            return pytree.tree_map(lambda each: old if each is fake else each, tree)
+
+        held.fake, held.results = old, renewed(held.results)
+        for node in self.graph.nodes:
+            node.meta["val"] = renewed(node.meta["val"])
+        if not fake.numel():
+            fake.resize_(like.numel() + like.storage_offset())
+        fake.as_strided_(like.shape, like.stride(), like.storage_offset())
 
     def _written_back(self, view: _Held, base: _Held, node: fx.Node) -> fx.Node:
         """Return the value of `base` once `node` has been written into its `view`."""

@@ -50,7 +50,9 @@ class WithoutGradients:
             torch._C._set_grad_enabled(self._mode_afterwards)
         return results
 
-    def _run_tracked(self, function: Callable[[list[Any]], list[Any]], args: list[Any]) -> Any:
+    def _run_tracked(
+        self, function: Callable[[list[Any]], list[Any]], args: list[Any]
+    ) -> list[Any]:
         watched = [args[i] for i in self._tracked_inputs if not args[i].is_inference()]
         versions = [each._version for each in watched]
         with torch.no_grad():

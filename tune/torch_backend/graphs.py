@@ -44,8 +44,9 @@ class CompiledGraph:
         zero_padding(graph, dict(zip(arguments, examples, strict=True)), seen)
         _inline_wrappers(graph)
         # A module has its own kernels for attention.
-        for node in [each for each in graph.nodes if target_name(each) == "_sdpa_kernel"]:
-            graph.erase_node(node)
+        for node in reversed(_calls(graph)):
+            if target_name(node) in ("_sdpa_kernel", "_backend_from_string"):
+                graph.erase_node(node)
         self._numbers = Numbers(graph)
         attributes = graph.find_nodes(op="get_attr")
         self._attributes = [attrgetter(str(each.target))(module) for each in attributes]
@@ -106,7 +107,7 @@ def _inline_wrappers(graph: fx.Graph) -> None:
         if not is_simple or any(user.target is not getitem for user in node.users):
             continue
         with graph.inserting_before(node):
-            results: Any = graph.graph_copy(body, dict(zip(parameters, operands, strict=True)))  # type: ignore[arg-type]
+            results: Any = graph.graph_copy(body, dict(zip(parameters, operands, strict=True)))
         if target_name(node) == "autograd_function_apply":
             # The rest is what it saves for the backward pass.
             results = results[0]

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import logging
+import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from operator import getitem
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from torch.export._trace import _ignore_backend_decomps
 
 from fusetune.core.errors import summarize
 from fusetune.frontends.torch.graphs import AtenGraph
+from fusetune.frontends.torch.operators import converter_of, is_complex
 from fusetune.frontends.torch.translate import RefusedNodes
 from fusetune.torch_backend.borders import Borders
 from fusetune.torch_backend.forms import CPU, Form
@@ -41,13 +44,13 @@ class Lowered:
     steps: Mapping[fx.Node, Step]
 
     def refusal(self, error: RefusedNodes) -> Refused:
-        is_missing = "does not support" in str(error)
-        reasons: dict[Step, str | None] = {}
-        for node in error.nodes:
-            lacking = getattr(node.target, "overloadpacket", node.target)
-            reason = str(error).partition(": ")[2] or str(error)
-            reasons[self.steps[node]] = f"fusetune lacks {lacking}" if is_missing else reason
-        return Refused(reasons)
+        def reason(node: fx.Node) -> str:
+            if converter_of(node) or node.target is getitem:
+                return re.sub(r"^cannot import .*?: ", "", str(error))
+            name = getattr(node.target, "overloadpacket", node.target)
+            return f"fusetune lacks {name}{' on complex numbers' * is_complex(node)}"
+
+        return Refused({self.steps[node]: reason(node) for node in error.nodes})
 
 
 def lower(borders: Borders, values: Values, weights: Values) -> Lowered:
@@ -138,8 +141,11 @@ def _refused_at_the_borders(borders: Borders, fixed: Collection[Value]) -> dict[
             reasons[step] = None
         for value in (*own.operands, *own.made):
             form = value.form
-            gpu = gpu or (form.device if form.device.type == "cuda" else None)
-            if form.device not in (CPU, gpu):
+            if form.device.type == "cuda":
+                # A module is on one GPU, so it ends where the work moves to another.
+                reasons |= {step: None} if gpu not in (None, form.device) else {}
+                gpu = form.device
+            if form.device.type not in ("cpu", "cuda"):
                 reasons[step] = f"its tensor is on {form.device}"
             elif value in crossing and not form.can_cross:
                 reasons[step] = f"a module cannot take or return {form.dtype}"
@@ -175,8 +181,9 @@ def _trace(tracer: FunctionalGraph, step: Step, fakes: Values) -> None:
                 raise ValueError("torch's decomposition of it is not a view")
             fakes[value] = fake
         else:
+            node = tracer.node(fake)
             fakes[value] = value.form.blank(CPU)
-            tracer.define(fakes[value], tracer.node(fake))
+            tracer.define(fakes[value], node)
 
 
 def _laid_out(tensor: torch.Tensor, form: Form) -> torch.Tensor:

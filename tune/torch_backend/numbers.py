@@ -6,7 +6,7 @@ torch.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -118,35 +118,43 @@ class _Prologue:
 
 def _take_tensors(node: fx.Node) -> list[fx.Node] | None:
     """Make the numbers that `node` takes tensors, if that leaves its result the same."""
-    operands: Sequence[Any] = [example(each) for each in (*node.args, *node.kwargs.values())]
+    operands = [example(each) for each in (*node.args, *node.kwargs.values())]
     tensors = [each for each in operands if isinstance(each, torch.Tensor)]
-    name = target_name(node)
-    is_torchs = node.op == "call_method" or node.target.__module__ in ("torch", "_operator")
-    if not is_torchs or name not in _TAKES_TENSORS or node.kwargs.keys() - {"min", "max"}:
+    name, home = target_name(node), getattr(node.target, "__module__", None)
+    if (
+        not (node.op == "call_method" or home in ("torch", "_operator"))
+        or name not in _TAKES_TENSORS
+        or node.kwargs.keys() - {"min", "max"}
+        or len(tensors) != 1 + name.startswith("masked_fill")
+        or (name.startswith("i") and operands[0] is not tensors[0])
+    ):
         return None
-    if len(tensors) != 1 + name.startswith("masked_fill"):
-        return None
-    first, made = tensors[0], []
+    made = []
 
     def as_tensor(argument: Any) -> Any:
         value = example(argument)
         if value is None or isinstance(value, torch.Tensor):
             return argument
-        is_float = isinstance(value, float | torch.SymFloat)
-        dtype = first.dtype
-        if is_float and not (dtype.is_floating_point or dtype.is_complex):
-            dtype = torch.get_default_dtype()
-        elif dtype == torch.bool:
-            dtype = torch.int64
-        elif dtype.is_floating_point and dtype.itemsize < 4 and first.dim():
-            dtype = torch.float32
+        dtype = _dtype_beside(tensors[0], isinstance(value, float | torch.SymFloat))
         with node.graph.inserting_before(node):
-            made.append(node.graph.call_function(_scalar, (argument, dtype, first.device)))
+            made.append(node.graph.call_function(_scalar, (argument, dtype, tensors[0].device)))
         return made[-1]
 
     node.args = tuple(map(as_tensor, node.args))
     node.kwargs = {key: as_tensor(each) for key, each in node.kwargs.items()}
     return made
+
+
+def _dtype_beside(tensor: torch.Tensor, is_float: bool) -> torch.dtype:
+    """Return the type in which a scalar tensor promotes as the number would.
+
+    Beside a tensor that has axes it can be the wider one, and keep more of its digits.
+    """
+    if tensor.is_floating_point() or tensor.is_complex():
+        return torch.promote_types(tensor.dtype, torch.float32) if tensor.dim() else tensor.dtype
+    if is_float:
+        return torch.get_default_dtype()
+    return torch.int64 if tensor.dim() or tensor.dtype == torch.bool else tensor.dtype
 
 
 def _scalar(number: float, dtype: torch.dtype, device: torch.device) -> torch.Tensor:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 
@@ -17,6 +18,8 @@ from fusetune.torch_backend.lowering import Lowered, Refused, lower
 from fusetune.torch_backend.session import BUILDING, Order, Session, SettingError
 from fusetune.torch_backend.steps import Step, Value, Values, run_steps
 from fusetune.torch_backend.weights import Builds, Snapshot
+
+_MOST_NAMES = 4
 
 
 @dataclass(frozen=True)
@@ -31,16 +34,21 @@ class Setting:
     frame: object
     share: float
     weights: set[int]
-    written: Collection[int | None] = field(default=())
+    written: Collection[int | None] = ()
 
 
 class _Built:
     """A module, with what it takes to call it on a plan's values."""
 
-    def __init__(self, module: Module, lowered: Lowered, borders: Borders, gpu: object) -> None:
+    def __init__(
+        self, module: Module, lowered: Lowered, borders: Borders, kept: Collection[Value], gpu: Any
+    ) -> None:
         self._module, self._epilogue = module, borders.epilogue
         self._inputs, self._results = lowered.inputs, lowered.results
         self._empty = [each for each in borders.results if each.form.is_empty]
+        views = (each for step in borders.epilogue for each in step.made)
+        present = {*borders.sources, *borders.results, *views}
+        self._spent = [each for each in present if each.position is None and each not in kept]
         self._gpu = gpu if module._manifest.device.kind == "cuda" else None
 
     def compute(self, values: Values) -> Sequence[torch.Tensor]:
@@ -58,6 +66,8 @@ class _Built:
             values[value] = value.form.blank(value.form.device)
         if self._epilogue:
             run_steps(self._epilogue, values)
+        for value in self._spent:
+            del values[value]
 
 
 class Part:
@@ -68,9 +78,8 @@ class Part:
     ) -> None:
         self.steps, self.kept = steps, kept
         self._setting, self._is_torchs = setting, is_torchs
-        touched = {each for step in steps for each in (*step.operands, *step.made)}
-        self._spent = [each for each in touched if each.position is None and each not in kept]
-        self._gpu = next((v.form.device for v in touched if v.form.device.type == "cuda"), None)
+        devices = (each.form.device for step in steps for each in (*step.operands, *step.made))
+        self._gpu = next((each for each in devices if each.type == "cuda"), None)
         self._is_searched = False
 
     @cached_property
@@ -100,25 +109,14 @@ class Part:
             raise
         except Exception as error:
             failure = str(error) if isinstance(error, FusetuneError) else summarize(error)
-            built = None
         else:
-            failure = ""
-        if built:
-            built.finish(outputs, values)
-            return self._forget(values)
-        # If the values are at fault, such as a bad index, this raises eager's error.
+            return built.finish(outputs, values) if built else self._run_in_torch(values)
+        # If the values are at fault, as with a bad index, this raises eager's error.
         self._run_in_torch(values)
-        if failure:
-            self._is_torchs = True
-            names = dict.fromkeys(str(s.op.overloadpacket) for s in self.steps if not s.is_view)
-            listed = ", ".join(list(names)[:4]) + ", …" * (len(names) > 4)
-            self._setting.session.note(f"the part with {listed}", failure)
-        return None
-
-    def _forget(self, values: Values) -> None:
-        for each in self._spent if len(self._spent) < len(values) else list(values):
-            if each.position is None and each not in self.kept:
-                values.pop(each, None)
+        self._is_torchs = True
+        names = list(dict.fromkeys(str(s.op.overloadpacket) for s in self.steps if not s.is_view))
+        listed = ", ".join(names[:_MOST_NAMES]) + " and others" * (len(names) > _MOST_NAMES)
+        return self._setting.session.note(f"the part with {listed}", failure)
 
     def _run_in_torch(self, values: Values) -> None:
         for step, last_read in self._lifetimes:
@@ -130,8 +128,9 @@ class Part:
     def _lifetimes(self) -> list[tuple[Step, list[Value]]]:
         last = {each: step for step in self.steps for each in (*step.operands, *step.made)}
         ends: dict[Step, list[Value]] = {step: [] for step in self.steps}
-        for value in self._spent:
-            ends[last[value]].append(value)
+        for value, step in last.items():
+            if value.position is None and value not in self.kept:
+                ends[step].append(value)
         return list(ends.items())
 
     def _build(self, values: Values) -> _Built | None:
@@ -166,4 +165,4 @@ class Part:
                 raise lowered.refusal(error) from error
             raise
         self._is_searched = True
-        return _Built(module, lowered, self._borders, self._gpu)
+        return _Built(module, lowered, self._borders, self.kept, self._gpu)

@@ -16,7 +16,7 @@ from torch import fx
 from torch._C import DispatchKey
 from torch.utils import _pytree as pytree
 
-from fusetune.torch_backend.dispatch import QuietMode, out_of_place, written_arguments
+from fusetune.torch_backend.dispatch import QuietMode, is_custom, out_of_place, written_arguments
 from fusetune.torch_backend.forms import Form
 from fusetune.torch_backend.programs import Program, call_node
 from fusetune.torch_backend.steps import Step, Value
@@ -100,7 +100,7 @@ class _Recorder(QuietMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, op.overloadpacket.__name__
-        if op.namespace not in ("aten", "prims", "prim"):
+        if is_custom(op):
             raise Unrecordable(self._node, f"it calls the custom operator {op}")
         if op is _aten.lift_fresh.default:
             # A literal, of which each call needs a copy of its own.
@@ -176,10 +176,9 @@ class _Recorder(QuietMode):
         if not is_plain(tensor):
             raise Unrecordable(self._node, "its tensor is of a special kind")
         # Inputs may share memory in this call only. Views of several tensors come in their order.
-        owners = [*operands[position : position + 1], *operands, *_tensors(siblings[:position])]
-        if len(siblings) != len(operands):
-            owners = [*operands[:1], *owners]
-        base = next((each for each in owners if torch._C._is_alias_of(tensor, each)), None)
+        likeliest = [operands[position]] if len(siblings) == len(operands) else []
+        owners, memory = [*likeliest, *operands, *_tensors(siblings[:position])], _memory(tensor)
+        base = next((each for each in owners if _memory(each) == memory), None)
         value = Value(Form.of(tensor), None if base is None else self._value(base).root)
         setattr(tensor, _VALUE, value)
         return value
@@ -191,6 +190,10 @@ class _Recorder(QuietMode):
         ]
         elements = tensor.as_strided(sizes, tensor.stride())
         self._undo.callback(elements.copy_, elements.clone())
+
+
+def _memory(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
 
 
 def _tensors(tree: Any) -> list[torch.Tensor]:

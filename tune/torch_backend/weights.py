@@ -9,13 +9,13 @@ from __future__ import annotations
 import ctypes
 import os
 import weakref
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
-from itertools import groupby
-from operator import add, is_, itemgetter
-from typing import Generic, TypeVar
+from itertools import starmap
+from typing import Any, Generic, TypeVar
 
 import torch
 
@@ -24,6 +24,7 @@ from fusetune.torch_backend.steps import Value, Values
 
 MOST_MODELS = 32
 MOST_REBUILDS = 4
+_SMALL_BYTES = 1 << 13
 _BYTES_FOR_A_THREAD = 1 << 22
 _BYTES_FOR_A_GPU = 1 << 26
 
@@ -47,7 +48,7 @@ os.register_at_fork(after_in_child=_pool.cache_clear)
 def _bytes(tensor: torch.Tensor, span: int) -> torch.Tensor:
     start = tensor.storage_offset() * tensor.element_size()
     nothing = torch.empty(0, dtype=torch.uint8, device=tensor.device)
-    return nothing.set_(tensor.untyped_storage(), start, [span], [1])  # type: ignore[call-overload, no-any-return]
+    return nothing.set_(tensor.untyped_storage(), start, [span], [1])
 
 
 def _copy(tensor: torch.Tensor, span: int) -> torch.Tensor:
@@ -58,34 +59,51 @@ def _copy(tensor: torch.Tensor, span: int) -> torch.Tensor:
 
 
 class HostComparison:
-    """Compares by memcmp, which leaves the GIL, so that several threads can share the work."""
+    """Compares large weights by memcmp, which leaves the GIL, so that threads can share the work.
+
+    A call through ctypes takes longer than reading a small weight, so those are joined first.
+    """
 
     def __init__(self, copies: Sequence[torch.Tensor], threads: int) -> None:
-        total = sum(map(len, copies))
-        size = max(_BYTES_FOR_A_THREAD, -(-total // threads))
-        pieces, done = [], 0
-        for number, copy in enumerate(copies):
-            start = 0
-            while start < len(copy):
-                length = min(len(copy) - start, size - done % size)
-                pieces.append((done // size, number, start, copy.data_ptr() + start, length))
-                start, done = start + length, done + length
-        self._shares = [
-            list(zip(*own, strict=True))[1:] for _, own in groupby(pieces, itemgetter(0))
-        ]
+        self._copies, self._threads = copies, threads
+        self._small = [i for i, each in enumerate(copies) if len(each) <= _SMALL_BYTES]
+        self._joined = b"".join(self._windows([each.data_ptr() for each in copies]))
+        self._aimed: tuple[list[int], list[Any], list[Any]] = [], [], []
 
     def differs(self, tensors: Sequence[torch.Tensor]) -> bool:
         addresses = list(map(torch.Tensor.data_ptr, tensors))
-        if 0 in addresses:
-            return True
+        known, windows, shares = self._aimed
+        if addresses != known:
+            if 0 in addresses:
+                return True
+            windows, shares = self._windows(addresses), self._shares(addresses)
+            self._aimed = addresses, windows, shares
+        others = [_pool().submit(_any_differs, share) for share in shares[1:]]
+        differs = b"".join(windows) != self._joined or any(map(_any_differs, shares[:1]))
+        return any([differs, *(each.result() for each in others)])
 
-        def differs(share: Sequence[Sequence[int]]) -> bool:
-            numbers, starts, copies, lengths = share
-            now = map(add, map(addresses.__getitem__, numbers), starts)
-            return any(map(_memcmp, now, copies, lengths))
+    def _windows(self, addresses: Sequence[int]) -> list[Any]:
+        sizes = ((len(self._copies[i]), addresses[i]) for i in self._small)
+        return [(ctypes.c_char * size).from_address(address) for size, address in sizes]
 
-        others = [_pool().submit(differs, share) for share in self._shares[1:]]
-        return any([differs(self._shares[0]), *(each.result() for each in others)])
+    def _shares(self, addresses: Sequence[int]) -> list[list[tuple[int, int, int]]]:
+        """Return memcmp's arguments for each thread."""
+        large = [
+            (a, c) for a, c in zip(addresses, self._copies, strict=True) if len(c) > _SMALL_BYTES
+        ]
+        size = max(_BYTES_FOR_A_THREAD, -(-sum(len(c) for _, c in large) // self._threads))
+        shares, done = defaultdict[int, list[tuple[int, int, int]]](list), 0
+        for address, copy in large:
+            start = 0
+            while start < len(copy):
+                length = min(len(copy) - start, size - done % size)
+                shares[done // size].append((address + start, copy.data_ptr() + start, length))
+                start, done = start + length, done + length
+        return list(shares.values())
+
+
+def _any_differs(pieces: Iterable[tuple[int, int, int]]) -> bool:
+    return any(starmap(_memcmp, pieces))
 
 
 class DeviceComparison:
@@ -228,4 +246,4 @@ def _gives_way(snapshot: Snapshot, tensors: Sequence[torch.Tensor]) -> bool:
     owners = snapshot.owners
     parameters = [i for i, each in enumerate(tensors) if isinstance(each, torch.nn.Parameter)]
     is_same_model = not parameters or any(owners[i] is tensors[i] for i in parameters)
-    return is_same_model or any(map(is_, owners, [None] * len(owners)))
+    return is_same_model or any(each is None for each in owners)

@@ -1,0 +1,135 @@
+"""Goes through the nodes of a graph, and keeps the value of each."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Container, Mapping
+from typing import Any
+
+import torch
+from torch import fx
+
+from fusetune.core.errors import data_dependent
+from fusetune.frontends.algebra.converters import convert
+from fusetune.frontends.algebra.elementwise import widened
+from fusetune.frontends.algebra.halves import read_by_a_jump, stored_as
+from fusetune.frontends.algebra.tensor import Tensor
+from fusetune.frontends.algebra.trace import CURRENT
+from fusetune.frontends.torch.jumps import can_jump, with_rounded_numbers
+from fusetune.frontends.torch.node import Complex, Node, computed_in, constant, dtype_name
+from fusetune.frontends.torch.operators import converter_of, names_of
+from fusetune.frontends.torch.scalars import TAKEN_BY, Symbols
+
+# These say where a result is stored, and `dtype` is read from the result.
+_NOT_ABOUT_VALUES = {"device", "layout", "memory_format", "non_blocking", "pin_memory"}
+
+
+class Walk:
+    """A node's value is a `Tensor` or a `Complex` if it depends on an input, and else torch's own.
+
+    An empty tensor depends on nothing. The results of the nodes in `watched` are rounded.
+    """
+
+    def __init__(
+        self,
+        fixed: Mapping[fx.Node, Any],
+        inputs: Mapping[fx.Node, Tensor],
+        watched: Container[Any],
+    ) -> None:
+        self._values, self._watched = dict(fixed), watched
+        self._variable: set[fx.Node] = set()
+        self._constants: dict[int, tuple[torch.Tensor, Tensor | Complex]] = {}
+        self._symbols = Symbols(inputs)
+        for node, tensor in inputs.items():
+            if not self._kept_as_empty(node):
+                self._values[node] = widened(tensor)
+                self._variable.add(node)
+
+    def lifted(self, node: fx.Node) -> Any:
+        value = self._values[node]
+        if not isinstance(value, torch.Tensor):
+            return value
+        # Tied weights are one tensor under two names.
+        if id(value) not in self._constants:
+            self._constants[id(value)] = value, constant(value)
+        return self._constants[id(value)][1]
+
+    def run(self, node: fx.Node) -> None:
+        if self._variable.isdisjoint(node.all_input_nodes):
+            self._values[node] = self._in_torch(node)
+            self._symbols.learn(node.meta.get("val"), self._values[node])
+        elif not self._kept_as_empty(node):
+            self._values[node] = self._convert(node)
+            if not isinstance(self._values[node], int):
+                self._variable.add(node)
+
+    def _kept_as_empty(self, node: fx.Node) -> bool:
+        fake = node.meta.get("val")
+        if not isinstance(fake, torch.Tensor) or self._symbols.varies(fake):
+            return False
+        if is_empty := 0 in (shape := self._symbols.shape(fake)):
+            self._values[node] = torch.empty(shape, dtype=fake.dtype)
+        return is_empty
+
+    def _in_torch(self, node: fx.Node) -> Any:
+        args, kwargs = fx.map_arg((node.args, node.kwargs), self._values.__getitem__)
+        with torch.no_grad():
+            value = node.target(*args, **kwargs)  # type: ignore[operator]
+        is_blank = getattr(node.target, "__name__", "").startswith(("empty", "new_empty"))
+        return value.zero_() if is_blank else value
+
+    def _convert(self, node: fx.Node) -> Any:
+        lifted: Any = fx.map_arg((node.args, node.kwargs), self.lifted)
+        args, kwargs = lifted
+        if can_jump(node):
+            read_by_a_jump(args)
+        args = with_rounded_numbers(node, args)
+        expected, converter = node.meta.get("val"), converter_of(node)
+        if converter is None:
+            results, position = args
+            if position >= len(results):
+                source = node.all_input_nodes[0].target
+                raise ValueError(f"result {position} of {source} is not supported")
+            result = results[position]
+        else:
+            self._check_numbers(node)
+            is_cast = "_to_copy" in names_of(node.target)
+            ignored = _NOT_ABOUT_VALUES | (set() if is_cast else {"dtype"})
+            attributes = {name: each for name, each in kwargs.items() if name not in ignored}
+            result = convert(converter, args, attributes, self._facts(node))
+        self._symbols.learn(expected, result)
+        if not isinstance(expected, torch.Tensor):
+            return result
+        if isinstance(result, Complex):
+            self._symbols.check(expected, result.real)
+            self._symbols.check(expected, result.imag)
+            return result
+        self._symbols.check(expected, result)
+        result = stored_as(result, dtype_name(expected.dtype))
+        if node in self._watched:
+            read_by_a_jump([result])
+        return result
+
+    def _check_numbers(self, node: fx.Node) -> None:
+        """Refuse a number that only a call can tell, where the operator needs a fixed one."""
+        if not (names := names_of(node.target)):
+            return
+        allowed = TAKEN_BY.get(names[1], ())
+        others = [each for i, each in enumerate(node.args) if i not in allowed]
+
+        def check(operand: fx.Node) -> None:
+            if operand in self._variable and not isinstance(operand.meta.get("val"), torch.Tensor):
+                raise data_dependent(f"an argument of {CURRENT.get().label}")
+
+        fx.map_arg((others, node.kwargs), check)
+
+    def _facts(self, node: fx.Node) -> Node | None:
+        first = node.meta.get("val")
+        first = first[0] if isinstance(first, list | tuple) and first else first
+        if not isinstance(first, torch.Tensor):
+            return None
+        operands = fx.map_arg(node.args, lambda each: each.meta.get("val"))
+        used = {
+            user.args[1] for user in node.users if user.target is operator.getitem and user.users
+        }
+        return Node(self._symbols.shape(first), computed_in(first.dtype), tuple(operands), used)
