@@ -11,7 +11,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fusetune.frontends.torch.operators import CONVERTERS
 
-
 _Mode: Any = TorchDispatchMode
 
 
