@@ -26,7 +26,7 @@ from fusetune.core.workload import Workload
 from fusetune.fusion.fused import FusedFunction
 from fusetune.measure.trials import Candidate, Trial
 from fusetune.records.index import RecordIndex, ScheduleKey
-from fusetune.records.record import Failure, Record, Timing
+from fusetune.records.record import IN_GRAPH, Failure, Record, Timing
 from fusetune.schedules.template import Estimate, Knobs, Program, Space, Template
 from fusetune.search.budget import Budget
 from fusetune.search.cost_model import CostModel
@@ -60,7 +60,7 @@ class Replay:
 
 
 def _outcome(seconds: float) -> Timing | Failure:
-    return Timing(seconds, 0, 1) if seconds < math.inf else Failure("build")
+    return Timing(seconds, 0, 1, method=IN_GRAPH) if seconds < math.inf else Failure("build")
 
 
 def search(task: Task, times: Times, model: CostModel, trials: int, seed: int) -> list[float]:

@@ -43,7 +43,10 @@ def start(monkeypatch):
         processes.append(subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True))
         return processes[-1]
 
+    # A shell's background job ignores Ctrl-C, and so would its children.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield started
+    signal.signal(signal.SIGINT, handler)
     for process in processes:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)

@@ -30,7 +30,7 @@ def test_an_operator_that_is_lacking_runs_in_torch_with_one_warning(built):
 
     twins = Twins(forward).check(torch.randn(3, 3)).check(torch.randn(3, 3))
     (warning,) = twins.warnings
-    assert "aten.linalg_eigh: fusetune lacks" in warning
+    assert "aten.linalg_eigh: only its values are supported" in warning
     assert len(built) == 2
 
 

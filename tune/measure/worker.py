@@ -145,19 +145,21 @@ def serve(descriptor: int) -> None:
     with suppress(EOFError, OSError):
         connection.send(True)
         while True:
-            connection.send(_answer(connection.recv_bytes()))
+            _answer(connection.recv_bytes(), connection.send)
     # If the parent was killed, the watcher is about to clear up after it.
     watcher.join(3)
 
 
-def _answer(request: bytes) -> tuple[bool, Any]:
+def _answer(request: bytes, send: Callable[[tuple[bool, Any]], None]) -> None:
+    """An error is sent while it still holds the job's tensors: after a fault on a GPU, freeing
+    them ends the process."""
     try:
         function, args = pickle.loads(request)
-        return True, function(*args)
+        send((True, function(*args)))
     except JobError as error:
-        return False, (error.kind, str(error))
+        send((False, (error.kind, str(error))))
     except Exception as error:
-        return False, ("error", summarize(error))
+        send((False, ("error", summarize(error))))
 
 
 def _exit_with_parent(parent: int) -> None:

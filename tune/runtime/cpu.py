@@ -67,5 +67,7 @@ class CpuExecutor(threading.local):
         function, slots = self._entries[number]
         with self._barrier:
             use_threads(self._threads)
-            results = function(*map(_Slot.tensor, slots, values))
+            # Unpacking an iterator would leave a spare tuple with Python on each of 2,000 calls.
+            tensors = list(map(_Slot.tensor, slots, values))
+            results = function(*tensors)
             return checked(self._variants[number], list(map(np.from_dlpack, results)))
