@@ -12,7 +12,7 @@ from functools import partial
 from tvm import tirx
 
 from fusetune.core.workload import ANCHOR, Step
-from fusetune.schedules.vectors import Expr, Let, clamped, converted, number
+from fusetune.schedules.vectors import Expr, Let, clamped, converted, number, splat
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,8 @@ def _operators(let: Let, functions: Functions) -> dict[str, Callable[..., Expr]]
         **dict.fromkeys(["logical_or", "bitwise_or"], tirx.max),
         **dict.fromkeys(["logical_not", "bitwise_not"], lambda x: 1.0 - x),
         "add": operator.add,
-        "subtract": operator.sub,
+        # TVM's simplifier, which generic kernels go through, would cancel `(a + b) - b`.
+        "subtract": lambda a, b: a + -b,
         "multiply": operator.mul,
         "divide": operator.truediv,
         "power": tirx.power,
@@ -87,6 +88,15 @@ def _operators(let: Let, functions: Functions) -> dict[str, Callable[..., Expr]]
     }
 
 
+def _literal(value: float, step: Step, like: Expr) -> Expr:
+    """TVM folds `x * 0` and `0 / x` to 0, and refuses `x / 0`. So arithmetic gets a zero that it
+    cannot see: the bits of -0, since it takes those of +0 for a null pointer."""
+    if value or step.op not in ("add", "subtract", "multiply", "divide", "leakyrelu"):
+        return number(value, like)
+    negative = tirx.reinterpret("float32", tirx.IntImm("uint32", 1 << 31))
+    return splat(negative if math.copysign(1, value) < 0 else -negative, like.ty.dtype.lanes)
+
+
 def apply_steps(
     steps: Sequence[Step], anchor: Expr, extras: Sequence[Expr], let: Let, functions: Functions
 ) -> Expr:
@@ -99,6 +109,6 @@ def apply_steps(
     }
     result = values[ANCHOR]
     for position, step in enumerate(steps):
-        args = (values[a] if a in values else number(float(a), anchor) for a in step.args)
+        args = (values[a] if a in values else _literal(float(a), step, anchor) for a in step.args)
         result = values[f"t{position}"] = let(operators[step.op](*args))
     return result

@@ -30,9 +30,11 @@ def reduce(op: str, x: Tensor, axes: Iterable[int] | None, keep: bool) -> Tensor
     if x.array is None:
         result = emit(getattr(relax.op, op)(x.expr, chosen, keep))
         if op in ("max", "min") and x.dtype == "float64":
-            # TVM starts from the largest finite number. float32 has a template, which does not.
+            # TVM starts from the largest finite number, and on a GPU skips a NaN. float32 has a
+            # template, which does neither.
             start = math.inf if op == "min" else -math.inf
-            return el.where(reduce("max", el.not_equal(x, start), chosen, keep), result, start)
+            result = el.where(reduce("max", el.not_equal(x, start), chosen, keep), result, start)
+            return el.where(el.invert(reduce("max", el.is_nan(x), chosen, keep)), result, math.nan)
         return result
     options: dict[str, Any] = {"dtype": "float64" if x.is_float else x.dtype}
     if op in ("max", "min"):

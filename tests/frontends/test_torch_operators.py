@@ -358,3 +358,15 @@ def test_a_detector_with_torchvision_operators(torchvision, target):
         return torch.randn(2, 4, 9, 8), boxes, torch.rand(30) * best
 
     check(detect, draw, target=target, also=[draw(0.1), draw(0.25)])
+
+
+@on_each_target
+def test_zeros_and_cancelling_terms_keep_nans_infinities_and_signs(target):
+    def with_zeros(x, one):
+        results = [[v * 0.0, 0.0 / v, v / 0.0, v / -0.0, 1 / (v * 0 + 0.0)] for v in (x, one)]
+        results += [x.double().amax(), x.double().amin()]
+        return results, x.cumsum(0) * 0, F.leaky_relu(one, 0.0), (x.floor() + one) - one
+
+    odd = [[torch.full((19,), v), torch.full((1,), v)] for v in (math.nan, -math.inf, 0.0, -2.0)]
+    with pytest.warns(UserWarning, match="proves little"):
+        check(with_zeros, normal(19, 1), target=target, also=odd)
