@@ -3,6 +3,9 @@ import torch
 
 from fusetune.core import driver
 
+BUILD_HUNDREDS = ("frontends", "fusion")
+"""The folders whose tests take most of the time, by the number of modules that they build."""
+
 
 def no_gpu(index=0):
     raise driver.NoGpuError("the tests hide it")
@@ -24,13 +27,24 @@ def isolated(request, tmp_path, monkeypatch):
         monkeypatch.setattr(driver, "local_gpu", no_gpu)
 
 
+@pytest.fixture(autouse=True)
+def verified_in_this_process(request, monkeypatch):
+    """A new process would be a third of a small build's time. `--fresh` keeps it for all tests."""
+    if request.path.parent.name in BUILD_HUNDREDS and not request.config.getoption("fresh"):
+        monkeypatch.setattr(
+            "fusetune.pipeline.run_in_fresh_process",
+            lambda module, gpu, calls: list(map(module.run, calls)),
+        )
+
+
 def pytest_collection_modifyitems(config, items):
     # By far the longest test goes first, so that the other workers do not end up waiting for it.
     items.sort(key=lambda item: not item.name.startswith("test_the_gpu_tests_pass_on_the_emulator"))
     if part := config.getoption("part"):
         on_gpu = [item for item in items if item.get_closest_marker("gpu")]
-        fusions = [item for item in on_gpu if item.path.parent.name == "fusion"]
-        rest = {*fusions[1::2], *(item for item in on_gpu if item.get_closest_marker("slow"))}
+        sampled = [item for item in on_gpu if item.path.parent.name in BUILD_HUNDREDS]
+        rest = set(sampled) - set(sampled[::3])
+        rest |= {item for item in on_gpu if item.get_closest_marker("slow")}
         items[:] = [item for item in on_gpu if (item in rest) == (part == "rest")]
 
 
@@ -42,6 +56,7 @@ def pytest_addoption(parser):
     add(
         "--part",
         choices=["quick", "rest"],
-        help="of the GPU's tests: `rest` is the slow ones and every second fusion test",
+        help="of GPU tests: `rest` is the slow ones, and two in three of fusion and import",
     )
+    add("--fresh", action="store_true", help="verify every module in a new process, as for users")
     add("--seed", type=int, default=0, help="of those graphs")
