@@ -32,11 +32,7 @@ def operators() -> dict[str, Any]:
     catalogue.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)  # type: ignore[attr-defined]
     # Otherwise each full collection would go through the whole catalogue.
     gc.freeze()
-    return {
-        each.full_name: each
-        for each in catalogue.op_db
-        if torch.float32 in each.supported_dtypes("cpu")
-    }
+    return {each.full_name: each for each in catalogue.op_db if torch.float32 in each.dtypes}
 
 
 @dataclass(frozen=True)
@@ -94,7 +90,7 @@ def _is_dense(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.layout == torch.strided
 
 
-class _Draws(TorchDispatchMode):
+class _Draws(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """Notes whether a call uses the generator. Dropout, for one, does so only in training."""
 
     has_drawn = False
@@ -121,7 +117,7 @@ def _kind(info: Any, sample: Sample) -> str:
     model = Calls([sample])
     try:
         examples = model.examples()
-        with _Draws() as draws:
+        with _Draws() as draws:  # type: ignore[no-untyped-call]
             results = model(*examples)
     except Exception:
         return NOT_EAGER

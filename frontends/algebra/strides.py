@@ -42,7 +42,9 @@ def strided(
         order = [*range(axis), *(axis + np.argsort(long)), *range(axis + len(long), kept.rank)]
         return kept.permute([int(each) for each in order]).reshape(shape)
     live = live if live and live.axis < axis else None
-    attrs = {"axis": axis, "sizes": list(sizes), "strides": list(strides), "start": start}
-    result = emit_kernel("strided", _read, x.relabelled(None) if live else x, **attrs)
+    source = x.relabelled(None) if live else x
+    result = emit_kernel(
+        "strided", _read, source, axis=axis, sizes=list(sizes), strides=list(strides), start=start
+    )
     result.below = x.below
     return result.relabelled(live)

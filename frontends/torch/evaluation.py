@@ -47,13 +47,18 @@ def _zero_padding_as_the_fast_path_does(encoder: nn.TransformerEncoder, undo: Ex
         mask = kwargs.get("src_key_padding_mask")
         if not calls or mask is None or kwargs.get("src_mask") is not None or tokens.dim() != 3:
             return tokens
-        padding = mask != 0
-        is_at_the_ends = ~(padding[:, :-1] & ~padding[:, 1:]).any()
-        return tokens.masked_fill((padding & is_at_the_ends)[..., None], 0)
+        return with_padding_zeroed(tokens, mask)
 
     undo.enter_context(encoder.register_forward_pre_hook(lambda *_: calls.append(None)))
     undo.enter_context(encoder.register_forward_hook(lambda *_: calls.pop()))
     undo.enter_context(encoder.layers[-1].register_forward_hook(zeroed, with_kwargs=True))
+
+
+def with_padding_zeroed(tokens: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    """Leave the tokens as they are if any row has padding before one of them."""
+    padding = mask != 0
+    is_at_the_ends = ~(padding[:, :-1] & ~padding[:, 1:]).any()
+    return tokens.masked_fill((padding & is_at_the_ends)[..., None], 0)
 
 
 def settling_ties(graph: fx.Graph) -> AbstractContextManager[object]:
@@ -62,10 +67,11 @@ def settling_ties(graph: fx.Graph) -> AbstractContextManager[object]:
     return _StableOrder() if sorts else nullcontext()  # type: ignore[no-untyped-call]
 
 
-class _StableOrder(TorchDispatchMode):
+class _StableOrder(TorchDispatchMode):  # type: ignore[no-untyped-call]
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         aten = torch.ops.aten
-        stable = {aten.topk.default: _top_k, aten.sort.default: _sort, aten.sort.stable: _sort}
+        stable: dict[Any, Any] = dict.fromkeys([aten.sort.default, aten.sort.stable], _sort)
+        stable[aten.topk.default] = _top_k
         return (stable[func] if func in stable and args[0].dim() else func)(*args, **kwargs or {})
 
 

@@ -42,7 +42,7 @@ def _identity(rows: int, columns: int | None = None) -> Tensor:
 
 
 def _lower(a: Tensor, diagonal: int = 0) -> Tensor:
-    return el.where(Tensor(np.tri(*a.shape[-2:], diagonal, bool)), a, 0)
+    return el.where(Tensor(np.tri(a.shape[-2], a.shape[-1], diagonal, bool)), a, 0)
 
 
 def _upper(a: Tensor) -> Tensor:
@@ -50,7 +50,7 @@ def _upper(a: Tensor) -> Tensor:
 
 
 def _with_unit_diagonal(a: Tensor) -> Tensor:
-    return el.where(Tensor(np.eye(*a.shape[-2:]) == 0), a, 1)
+    return el.where(Tensor(np.eye(a.shape[-2], a.shape[-1]) == 0), a, 1)
 
 
 def _diagonal(a: Tensor) -> Tensor:
@@ -124,6 +124,11 @@ def _lu_unpack(
     lower = _with_unit_diagonal(_lower(factors.slice(-1, 0, count)))
     triangles = [lower, _upper(factors.slice(-2, 0, count))] if unpack_data else [nothing] * 2
     return [_permutation(pivots, factors.shape[-2]) if unpack_pivots else nothing, *triangles]
+
+
+def _lu(a: Tensor, *, pivot: bool = True) -> Sequence[Tensor]:
+    factors, pivots, *_ = _lu_factor(a, pivot=pivot)
+    return _lu_unpack(factors, pivots)
 
 
 def _lu_solve(
@@ -259,7 +264,7 @@ _FUNCTIONS: dict[str, Converter] = {
     "triangular_solve": _triangular_solve,
     "linalg_lu_factor_ex": _lu_factor,
     "lu_unpack": _lu_unpack,
-    "linalg_lu": lambda a, *, pivot=True: _lu_unpack(*_lu_factor(a, pivot=pivot)[:2]),
+    "linalg_lu": _lu,
     "linalg_lu_solve": _lu_solve,
     "_linalg_solve_ex": _solve,
     "linalg_inv_ex": _inverse,

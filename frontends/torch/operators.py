@@ -85,7 +85,7 @@ def decompositions() -> Mapping[Any, Any]:
     """Return the rules for the operators that have no converter of their own."""
     aten: Any = torch.ops.aten
     defaults: Any = torch.export.default_decompositions()
-    borrowed = get_decompositions([getattr(aten, name) for name in _BORROWED])
+    borrowed: Any = get_decompositions([getattr(aten, name) for name in _BORROWED])
     table = {op: rule for op, rule in borrowed.items() if not op._schema.is_mutable}
     table |= {op: rule for op, rule in defaults.materialize().items() if not _is_kept_whole(op)}
     table[aten.instance_norm.default] = _instance_norm(table[aten.instance_norm.default])

@@ -67,11 +67,12 @@ def _functional(program: ExportedProgram) -> ExportedProgram:
     # torch warns here about its own use of what it has deprecated.
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
         try:
-            return program.run_decompositions(dict(decompositions()))
+            functional: ExportedProgram = program.run_decompositions(dict(decompositions()))
         except (RuntimeError, ValueError):
             if (mended := with_strides_kept(program)) is None:
                 raise
-            return mended.run_decompositions(dict(decompositions()))
+            functional = mended.run_decompositions(dict(decompositions()))
+    return functional
 
 
 def _label(node: fx.Node) -> str:
@@ -112,7 +113,7 @@ def _check_operators(calls: Sequence[fx.Node], inputs: Sequence[fx.Node]) -> Non
 
 def _remark(node: fx.Node, is_random: bool) -> str:
     if isinstance(node.target, torch._ops.HigherOrderOperator):
-        return ", which is data-dependent control flow" * (node.target.name() in _CONTROL_FLOW)
+        return ", which is data-dependent control flow" * (node.target.__name__ in _CONTROL_FLOW)
     return ", which is random" if is_random else ", on complex numbers" * is_complex(node)
 
 

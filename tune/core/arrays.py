@@ -32,7 +32,8 @@ def bfloat16() -> np.dtype[Any]:
     """Teach NumPy the type, by name too. The import can take a second, so it waits until now."""
     import ml_dtypes
 
-    return np.dtype(ml_dtypes.bfloat16)
+    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return dtype
 
 
 def _is_bfloat16(array: Array) -> bool:

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 
-import ml_dtypes
 import numpy as np
 
 from fusetune.core.arrays import FLOAT_RANGES, Array, is_float, random_array
@@ -132,7 +131,7 @@ def _nudged_references(model: Model, sample: Sample) -> list[Sequence[Array]]:
     def nudge(array: Array) -> Array:
         if not is_float(array):
             return array
-        size = max(_NUDGE, float(ml_dtypes.finfo(array.dtype).eps))
+        size = max(_NUDGE, float(np.spacing(array.dtype.type(1))))
         return np.asarray(array * (1 + size * rng.standard_normal(array.shape)), array.dtype)
 
     return [

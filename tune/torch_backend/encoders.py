@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional
 
+from fusetune.frontends.torch.evaluation import with_padding_zeroed
+
 _KEY_PADDING = 1
 """The kind of mask that has a row for each sequence."""
 
@@ -90,13 +92,7 @@ def zero_padding(graph: fx.Graph, arguments: Mapping[Any, Any], seen: Iterable[o
         ):
             readers = list(node.users)
             with graph.inserting_after(node):
-                zeroed = graph.call_function(_zeroed, (node, node.args[-2]))
+                zeroed = graph.call_function(with_padding_zeroed, (node, node.args[-2]))
             zeroed.meta.update(node.meta)
             for reader in readers:
                 reader.replace_input_with(node, zeroed)
-
-
-def _zeroed(tokens: Tensor, mask: Tensor) -> Tensor:
-    padding = mask != 0
-    has_gaps = (padding[:, :-1] & ~padding[:, 1:]).any()
-    return tokens.masked_fill((padding & ~has_gaps)[..., None], 0)

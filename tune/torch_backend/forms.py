@@ -111,4 +111,4 @@ class Form:
 
 def borrowed(tensor: torch.Tensor) -> torch.Tensor:
     """Return the same memory under another storage: one that NumPy has seen can never grow."""
-    return torch.from_dlpack(torch._C._to_dlpack(tensor))
+    return torch.utils.dlpack.from_dlpack(torch._C._to_dlpack(tensor))

@@ -193,7 +193,7 @@ class _Recorder(QuietMode):
 
 
 def _memory(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+    return int(tensor.untyped_storage()._cdata)
 
 
 def _tensors(tree: Any) -> list[torch.Tensor]:
