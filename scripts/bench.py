@@ -35,7 +35,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from engines import ENGINES, PEERS, Call, Inputs, Subject, available_engines
 
 from fusetune.core.arrays import Array, random_array
 from fusetune.core.errors import FusetuneError
@@ -43,6 +42,7 @@ from fusetune.core.manifest import open_checked
 from fusetune.core.quantization import SCHEMES
 from fusetune.frontends import builtin
 from fusetune.frontends.resolve import model_name
+from harness.engines import ENGINES, PEERS, Call, Inputs, Subject, available_engines
 
 ROUND_SECONDS = 0.3
 
@@ -165,7 +165,7 @@ def bench(model: str, threads: int, options: argparse.Namespace, folder: Path) -
     file.close()
     inputs = {spec.name: random_array(spec, rng) for spec in manifest.variants[0].inputs}
     if subject.target == "cpu" and not baseline and not onnx.exists():
-        from torch_models import export_onnx
+        from harness.torch_models import export_onnx
 
         export_onnx(model, inputs, onnx)
     engines = [each for each in available_engines(subject) if each not in options.without]
@@ -230,7 +230,7 @@ def main() -> None:
         parser.error("--rounds must be at least 1")
     models, on_cpu = options.models or builtin.NAMES, options.target == "cpu"
     if options.families:
-        import families
+        from models import families
 
         models = [f"{families.__file__}:{each.__name__}" for each in families.FAMILIES]
     for model in [] if options.unfused or options.families or options.quantize else models:

@@ -26,10 +26,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from opinfo_cases import FIXED, KINDS, NOT_EAGER, RANDOM, VARYING, Calls, choose_samples, operators
 
 import fusetune
 from fusetune.core.host import physical_cores
+from harness.opinfo_cases import (
+    FIXED,
+    KINDS,
+    NOT_EAGER,
+    RANDOM,
+    VARYING,
+    Calls,
+    choose_samples,
+    operators,
+)
 
 _RTOL, _ATOL = 1e-3, 1e-4
 _MOST_SECONDS = 600

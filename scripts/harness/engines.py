@@ -94,7 +94,8 @@ def open_torch(subject: Subject, inputs: Inputs, *, compiled: bool = False) -> l
     """In fp16, the weights, inputs and outputs are all float16."""
     import torch
     import torch._dynamo
-    from torch_models import torch_network
+
+    from harness.torch_models import torch_network
 
     torch.set_num_threads(subject.threads)
     torch.backends.cudnn.benchmark = True

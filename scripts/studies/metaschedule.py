@@ -1,0 +1,169 @@
+"""Gives stock MetaSchedule some time, and fusetune a twentieth of it with no records at all.
+
+    python scripts/metaschedule.py matmul convolution --seconds 200
+    python scripts/metaschedule.py resnet18 --seconds 1200
+
+MetaSchedule gets the same graph, with TVM's own fusion, batch norms folded, and its defaults
+otherwise. It ends with the first round past the limit. Both modules are then timed in turns.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import json
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+_SHARE, _TURNS = 20, 15
+_TRIALS_A_ROUND = 16
+"""A quarter of the default, with which most of ResNet-18's kernels would get no round."""
+
+
+def _skip_intrinsics() -> None:
+    """Importing them takes a minute in every worker, and float32 uses none."""
+    name = "tvm.s_tir.tensor_intrin"
+    sys.modules.setdefault(name, ModuleType(name))
+
+
+def _subject(name: str) -> tuple[Any, Any]:
+    import torch
+    from torch import nn
+
+    from fusetune.frontends import builtin
+
+    if name == "matmul":
+        return nn.Sequential(nn.Linear(384, 1536), nn.ReLU()).eval(), torch.randn(128, 384)
+    if name == "convolution":
+        return nn.Sequential(nn.Conv2d(128, 128, 3, padding=1), nn.ReLU()).eval(), torch.randn(
+            1, 128, 28, 28
+        )
+    network = builtin.create(name)
+    return network, torch.randn(1, 3, 224, 224)
+
+
+def _metaschedule(module: Any, seconds: float, folder: str) -> tuple[Any, float, int]:
+    """Return the tuned function, the seconds that the search took, and its trials."""
+    import tvm
+    from tvm import relax
+
+    from fusetune.core.host import physical_cores
+
+    _skip_intrinsics()
+    ms, passes = importlib.import_module("tvm.s_tir.meta_schedule"), relax.transform
+    cpu = tvm.target.codegen.llvm_get_system_cpu()
+    target = tvm.target.Target({"kind": "llvm", "mcpu": cpu, "num-cores": physical_cores()})
+    with target:
+        module = relax.get_pipeline("zero")(passes.ConvertToDataflow(1)(module))
+    database, start = ms.database.MemoryDatabase(), time.monotonic()
+
+    def stop(*_: Any) -> None:
+        if time.monotonic() - start > seconds:
+            raise RuntimeError("the time is up")
+
+    derived = importlib.import_module("tvm.ir.utils").derived_object
+    clock = derived(type("Clock", (ms.measure_callback.PyMeasureCallback,), {"apply": stop}))
+    try:
+        ms.relax_integration.tune_relax(
+            module,
+            {},
+            target,
+            folder,
+            10**6,
+            num_trials_per_iter=_TRIALS_A_ROUND,
+            builder=ms.builder.LocalBuilder(initializer=_skip_intrinsics),
+            database=database,
+            measure_callbacks=[*ms.MeasureCallback.create("default"), clock()],
+            seed=1,
+        )
+    except RuntimeError:
+        if time.monotonic() - start < seconds:
+            raise
+    spent = time.monotonic() - start
+    with target, database:
+        tuned = passes.MetaScheduleApplyDatabase(enable_warning=True)(module)
+    built = relax.build(tuned, target, relax_pipeline="default")
+    return relax.VirtualMachine(built, tvm.cpu())["main"], spent, len(database)
+
+
+def _milliseconds(call: Callable[[], Any]) -> float:
+    times: list[float] = []
+    while sum(times) < 0.2 or len(times) < 3:
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return 1e3 * float(np.median(times))
+
+
+def compare(name: str, seconds: float, folder: str) -> dict[str, Any]:
+    import tvm
+
+    from fusetune.frontends.inputs import Given, collect_hints
+    from fusetune.frontends.resolve import import_model
+    from fusetune.fusion.fold_batch_norm import fold_batch_norm
+    from fusetune.fusion.graph import Graph
+
+    network, x = _subject(name)
+    graph = Graph.from_module(import_model(network, Given(collect_hints(x)))[0].module)
+    folded = fold_batch_norm(graph, into_weights=True)
+    theirs, spent, trials = _metaschedule(
+        folded.extract(folded.params, list(folded.bindings.items())), seconds, folder
+    )
+    ours, summary = _fusetune(network, x, min(spent, seconds) / _SHARE, folder)
+    calls = partial(theirs, tvm.runtime.tensor(x.numpy())), partial(ours, x.numpy())
+    np.testing.assert_allclose(calls[0]().numpy(), calls[1](), rtol=1e-2, atol=1e-3)
+    turns = np.median([list(map(_milliseconds, calls)) for _ in range(_TURNS)], axis=0)
+    return {
+        "model": name,
+        "metaschedule": {"seconds": spent, "trials": trials, "ms": turns[0]},
+        "fusetune": {**summary, "ms": turns[1]},
+    }
+
+
+def _fusetune(network: Any, x: Any, seconds: float, folder: str) -> tuple[Any, dict[str, Any]]:
+    import io
+
+    import torch
+
+    import fusetune
+    from fusetune.cli.main import main
+
+    source, module = Path(folder, "model.pt2"), Path(folder, "module.so")
+    torch.export.save(torch.export.export(network, (x,)), source)
+    options = [f"--budget={seconds:.1f}", f"--log={folder}/log.jsonl", "--no-shipped-records"]
+    with redirect_stdout(text := io.StringIO()):
+        if main(["tune", str(source), "--target=cpu", *options, f"--output={module}", "--json"]):
+            sys.exit(1)
+    summary = json.loads(text.getvalue())
+    return fusetune.load(module), {
+        key: summary[key] for key in ("search_seconds", "ranking_seconds", "trials")
+    }
+
+
+def main() -> None:
+    from fusetune.core.host import physical_cores
+
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("models", nargs="+", choices=["matmul", "convolution", "resnet18"])
+    parser.add_argument(
+        "--seconds", type=float, default=200, help="for MetaSchedule (default: 200)"
+    )
+    options = parser.parse_args()
+    # TVM's own default is half the cores.
+    os.environ["TVM_NUM_THREADS"] = str(physical_cores())
+    for name in options.models:
+        with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
+            result = compare(name, options.seconds, folder)
+        print(json.dumps(result), flush=True)
