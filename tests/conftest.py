@@ -32,7 +32,7 @@ def verified_in_this_process(request, monkeypatch):
     """A new process would be a third of a small build's time. `--fresh` keeps it for all tests."""
     if request.path.parent.name in BUILD_HUNDREDS and not request.config.getoption("fresh"):
         monkeypatch.setattr(
-            "fusetune.pipeline.run_in_fresh_process",
+            "fusetune.pipeline.stages.run_in_fresh_process",
             lambda module, gpu, calls: list(map(module.run, calls)),
         )
 

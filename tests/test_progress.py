@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from fusetune.progress import Reporter
+from fusetune.pipeline.progress import Reporter
 from fusetune.search.tuner import Progress
 
 

@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from fusetune.core.errors import FusetuneError
-from fusetune.fusion.pattern import Pattern
+from fusetune.fusion.ir.pattern import Pattern
 
 if TYPE_CHECKING:
     from fusetune.api import build, tune

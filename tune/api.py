@@ -7,10 +7,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from fusetune.frontends.inputs import DimOption
-from fusetune.fusion.pattern import Pattern
-from fusetune.pipeline import compile_model
-from fusetune.progress import Reporter
-from fusetune.request import KEYWORDS, PathLike, make_request
+from fusetune.fusion.ir.pattern import Pattern
+from fusetune.pipeline.progress import Reporter
+from fusetune.pipeline.request import KEYWORDS, PathLike, make_request
+from fusetune.pipeline.stages import compile_model
 from fusetune.runtime.module import Module
 from fusetune.search.budget import Budget
 

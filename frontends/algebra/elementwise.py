@@ -12,6 +12,7 @@ from tvm import relax, te, tirx
 
 from fusetune.frontends.algebra.tensor import (
     Number,
+    Requirement,
     Tensor,
     arrays_of,
     check_shape,
@@ -19,7 +20,7 @@ from fusetune.frontends.algebra.tensor import (
     emit,
     emit_kernel,
 )
-from fusetune.frontends.algebra.trace import CURRENT, Requirement
+from fusetune.frontends.algebra.trace import CURRENT
 
 Operand = Tensor | Number
 

@@ -12,7 +12,7 @@ import tvm
 
 from fusetune.core.manifest import TensorSpec
 from fusetune.frontends.algebra.live import op_name
-from fusetune.frontends.algebra.trace import Requirement
+from fusetune.frontends.algebra.tensor import Requirement
 
 Range = tuple[int, int]
 

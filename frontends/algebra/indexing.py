@@ -16,8 +16,15 @@ from tvm import relax, te, tirx
 from fusetune.frontends.algebra.elementwise import less, where
 from fusetune.frontends.algebra.lengths import filled
 from fusetune.frontends.algebra.scattering import write_lines
-from fusetune.frontends.algebra.tensor import Tensor, arrays_of, check_shape, emit, emit_kernel
-from fusetune.frontends.algebra.trace import CURRENT, Requirement
+from fusetune.frontends.algebra.tensor import (
+    Requirement,
+    Tensor,
+    arrays_of,
+    check_shape,
+    emit,
+    emit_kernel,
+)
+from fusetune.frontends.algebra.trace import CURRENT
 
 
 def require(values: Tensor, low: int, high: int, what: str) -> None:

@@ -13,8 +13,8 @@ from fusetune.frontends.algebra.indexing import look_up
 from fusetune.frontends.algebra.lengths import length_of, packed, with_length
 from fusetune.frontends.algebra.shapes import concat, pad
 from fusetune.frontends.algebra.symbols import are_equal, as_count, bounds, is_at_most, settled
-from fusetune.frontends.algebra.tensor import MOST_ELEMENTS, Tensor
-from fusetune.frontends.algebra.trace import CURRENT, Requirement
+from fusetune.frontends.algebra.tensor import MOST_ELEMENTS, Requirement, Tensor
+from fusetune.frontends.algebra.trace import CURRENT
 
 
 def require_range(value: Tensor, low: int, high: int, what: str) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from math import prod
 from typing import Any, TypeAlias
@@ -17,7 +18,7 @@ from fusetune.core.arrays import DTYPES, Array, as_stored
 from fusetune.core.view import Shape
 from fusetune.frontends.algebra import bfloat16
 from fusetune.frontends.algebra.live import MIXES, Live, follow
-from fusetune.frontends.algebra.trace import CURRENT, Requirement
+from fusetune.frontends.algebra.trace import CURRENT
 
 MOST_ELEMENTS = 2**32
 MOST_AXES = 32
@@ -236,6 +237,16 @@ class Tensor:
 
     def __neg__(self) -> Tensor:
         return combine(np.negative, relax.op.negative, self)
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """Each of the integer `values` must lie in [low, high). `subject` says what they are."""
+
+    values: Tensor
+    low: int
+    high: int
+    subject: str
 
 
 def emit(call: Any, *, is_elementwise: bool = False) -> Tensor:

@@ -6,27 +6,13 @@ import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tvm import relax
 
 from fusetune.core.arrays import Array
 from fusetune.core.errors import FusetuneError, summarize
 from fusetune.frontends.algebra.live import Live
-
-if TYPE_CHECKING:
-    from fusetune.frontends.algebra.tensor import Tensor
-
-
-@dataclass(frozen=True)
-class Requirement:
-    """Each of the integer `values` must lie in [low, high). `subject` says what they are."""
-
-    values: Tensor
-    low: int
-    high: int
-    subject: str
 
 
 class Trace:
@@ -35,7 +21,8 @@ class Trace:
     def __init__(self) -> None:
         self.builder = relax.BlockBuilder()
         self.bindings: dict[Any, Any] = {}
-        self.requirements: list[Requirement] = []
+        self.requirements: list[Any] = []
+        """Each is a `Requirement`, of tensor.py."""
         self.label = "the model"
         self.weights: dict[str, Array] = {}
         """The source's own, by name."""

@@ -17,8 +17,8 @@ from fusetune.frontends.algebra.converters import Converter
 from fusetune.frontends.algebra.products import arranged, contract, linear, matmul, scaled
 from fusetune.frontends.algebra.reductions import reduce
 from fusetune.frontends.algebra.scans import scan
-from fusetune.frontends.algebra.tensor import Tensor
-from fusetune.frontends.algebra.trace import CURRENT, Requirement
+from fusetune.frontends.algebra.tensor import Requirement, Tensor
+from fusetune.frontends.algebra.trace import CURRENT
 from fusetune.frontends.torch.node import (
     Node,
     as_tensor,

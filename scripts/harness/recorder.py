@@ -21,12 +21,12 @@ import fusetune
 from fusetune.codegen.cuda_imports import cuda_sources
 from fusetune.codegen.lower import compile_function
 from fusetune.core.scratch import scratch_folder
-from fusetune.pipeline import import_and_fuse
-from fusetune.progress import Reporter
-from fusetune.request import KEYWORDS, make_request
+from fusetune.pipeline.progress import Reporter
+from fusetune.pipeline.request import KEYWORDS, make_request
+from fusetune.pipeline.setting import prepare
+from fusetune.pipeline.stages import import_and_fuse
 from fusetune.schedules.template import Schedule
 from fusetune.search.task import Task, make_tasks
-from fusetune.setting import prepare
 from models import every_template
 
 _CPU = {"target": "cpu:avx2", "threads": 2}
@@ -50,7 +50,7 @@ class Case:
 
 
 def cases() -> dict[str, Case]:
-    found = {}
+    found: dict[str, Case] = {}
     for make in every_template.ALL:
         settings = _FLOAT_SETTINGS | (_INT8_SETTINGS if make in every_template.WITH_WEIGHTS else {})
         found |= {f"{make.__name__}-{n}": Case(*make(), own) for n, own in settings.items()}

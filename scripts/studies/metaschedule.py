@@ -110,8 +110,8 @@ def compare(name: str, seconds: float, folder: str) -> dict[str, Any]:
 
     from fusetune.frontends.inputs import Given, collect_hints
     from fusetune.frontends.resolve import import_model
-    from fusetune.fusion.fold_batch_norm import fold_batch_norm
-    from fusetune.fusion.graph import Graph
+    from fusetune.fusion.ir.graph import Graph
+    from fusetune.fusion.rewrites.fold_batch_norm import fold_batch_norm
 
     network, x = _subject(name)
     graph = Graph.from_module(import_model(network, Given(collect_hints(x)))[0].module)

@@ -23,7 +23,7 @@ import numpy as np
 
 from fusetune.core.device import GPU_ARCHITECTURES, Gpu
 from fusetune.core.workload import Workload
-from fusetune.fusion.fused import FusedFunction
+from fusetune.fusion.ir.fused import FusedFunction
 from fusetune.measure.trials import Candidate, Trial
 from fusetune.records.index import RecordIndex, ScheduleKey
 from fusetune.records.record import IN_GRAPH, Failure, Record, Timing

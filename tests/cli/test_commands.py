@@ -9,9 +9,9 @@ import torch
 from networks import assert_close, in_float64, randn
 
 import fusetune
-from fusetune import pipeline
 from fusetune.cli.main import main
 from fusetune.frontends import builtin
+from fusetune.pipeline import stages as pipeline
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "tune.py"
 

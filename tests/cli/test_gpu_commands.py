@@ -9,11 +9,11 @@ from cuda_streams import needs_emulator, traced, upload
 from networks import assert_close, in_float64
 
 import fusetune
-from fusetune import pipeline
 from fusetune.cli.main import main
 from fusetune.core import driver
 from fusetune.core.arrays import random_array
 from fusetune.measure.race import Race
+from fusetune.pipeline import stages as pipeline
 from fusetune.records.log import read_logs
 
 pytestmark = pytest.mark.gpu

@@ -168,10 +168,10 @@ def test_tensors_on_the_host_go_to_the_target(target, built):
 def test_a_graph_that_names_a_gpu_is_built_from_copies_on_the_host():
     """torch has no GPU here, so the graph is recorded on fake tensors that say they are on one."""
     import fusetune
-    from fusetune.torch_backend.borders import find_borders
-    from fusetune.torch_backend.lowering import lower
-    from fusetune.torch_backend.programs import Program
-    from fusetune.torch_backend.recording import record
+    from fusetune.integrations.torch_compile.borders import find_borders
+    from fusetune.integrations.torch_compile.lowering import lower
+    from fusetune.integrations.torch_compile.programs import Program
+    from fusetune.integrations.torch_compile.recording import record
 
     def graph_for(device):
         graph = torch.fx.Graph()

@@ -94,7 +94,7 @@ def test_weights_that_change_one_by_one_all_become_inputs(built):
 
 @pytest.mark.parametrize("kind", ["host", "device"])
 def test_a_comparison_sees_any_one_byte(kind, monkeypatch):
-    from fusetune.torch_backend import weights
+    from fusetune.integrations.torch_compile import weights
 
     for limit in ("_SMALL_BYTES", "_BYTES_FOR_A_THREAD", "_BYTES_FOR_A_GPU"):
         monkeypatch.setattr(weights, limit, 8)
@@ -143,7 +143,7 @@ def test_a_position_that_changes_stops_causing_builds(built):
 
 
 def test_each_shape_is_built_once_up_to_a_limit(built, monkeypatch):
-    monkeypatch.setattr("fusetune.torch_backend.segments.MOST_SHAPES", 2)
+    monkeypatch.setattr("fusetune.integrations.torch_compile.segments.MOST_SHAPES", 2)
     twins = Twins(lambda x: (x.view(x.size(0) * 2, -1) / x.size(0), x.size(0) + 1), dynamic=True)
     for rows in (3, 5, 3, 5):
         twins.check(torch.randn(rows, 4))

@@ -12,7 +12,7 @@ from torch.nn import functional as f
 
 import fusetune
 from fusetune.cli.main import main
-from fusetune.fusion.group_kernels import MOST_ARGUMENTS
+from fusetune.fusion.kernels.group_kernels import MOST_ARGUMENTS
 
 
 def checked(network, *shapes):

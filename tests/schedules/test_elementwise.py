@@ -5,7 +5,7 @@ from networks import Function, assert_close, in_float64
 from torch.nn import functional as f
 
 import fusetune
-from fusetune.fusion.epilogues import OPERATORS
+from fusetune.fusion.ir.epilogues import OPERATORS
 from fusetune.schedules.elementwise import LIBRARY, _operators
 
 SPECIAL = [np.nan, np.inf, -np.inf, 0.0, 100.0, -100.0]

@@ -1,9 +1,9 @@
 from pathlib import Path
 
 import torch
-from harness.recorder import Case, record
 
 from fusetune.schedules.cpu import loops
+from harness.recorder import Case, record
 
 
 def test_recordings_are_equal_until_the_code_changes(monkeypatch):

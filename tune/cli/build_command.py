@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fusetune.cli import model_options
 from fusetune.frontends.resolve import model_name
-from fusetune.progress import Reporter
+from fusetune.pipeline.progress import Reporter
 from fusetune.search.budget import Budget
 
 
@@ -44,7 +44,7 @@ def _execute(options: Namespace) -> str:
     budget = Budget.parse(options.budget, options.trials) if options.searches else None
     request = model_options.read(options, budget, options.output or _default_output(options.model))
     from fusetune.cli import summary
-    from fusetune.pipeline import compile_model
+    from fusetune.pipeline.stages import compile_model
 
     outcome = compile_model(request, Reporter(enabled=True))
     text = (

@@ -10,10 +10,10 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from fusetune.cli import model_options
-from fusetune.progress import Reporter
+from fusetune.pipeline.progress import Reporter
 
 if TYPE_CHECKING:
-    from fusetune.explain import Explanation
+    from fusetune.pipeline.explain import Explanation
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -24,7 +24,7 @@ def configure(parser: ArgumentParser) -> None:
 
 def _execute(options: Namespace) -> str:
     request = model_options.read(options)
-    from fusetune.explain import explain
+    from fusetune.pipeline.explain import explain
 
     explanation = explain(request, Reporter(enabled=True), with_source=options.source)
     return json.dumps(asdict(explanation), indent=2) if options.json else _as_text(explanation)

@@ -9,7 +9,7 @@ from fusetune.core.quantization import SCHEMES
 from fusetune.frontends import builtin
 from fusetune.frontends.file_kinds import FORMS
 from fusetune.fusion.options import FUSIONS
-from fusetune.request import KEYWORDS, Request, make_request
+from fusetune.pipeline.request import KEYWORDS, Request, make_request
 from fusetune.search.budget import Budget
 
 

@@ -11,8 +11,8 @@ from typing import Any
 from fusetune.cli.tables import table
 from fusetune.core.manifest import Kernel, Variant
 from fusetune.measure.race import Race
-from fusetune.pipeline import Outcome
-from fusetune.request import Request
+from fusetune.pipeline.request import Request
+from fusetune.pipeline.stages import Outcome
 
 
 def as_data(outcome: Outcome, request: Request) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from fusetune.core.errors import FusetuneError, summarize
 from fusetune.core.manifest import Manifest, append_manifest
 from fusetune.core.scratch import scratch_folder
 from fusetune.core.workload import Workload
-from fusetune.fusion.fused import FusedGraph
+from fusetune.fusion.ir.fused import FusedGraph
 
 # TVM's own pipeline, less the legalisation that would turn each free reshape into a copy.
 _VM_PASSES = (

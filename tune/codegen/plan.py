@@ -15,7 +15,7 @@ from fusetune.core.arrays import stored_dtype
 from fusetune.core.manifest import Variant
 from fusetune.core.view import Shape
 from fusetune.core.workload import Workload
-from fusetune.fusion.fused import FusedGraph
+from fusetune.fusion.ir.fused import FusedGraph
 from fusetune.schedules.template import Program, Schedule
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fusetune.core.quantization import Quantization
-from fusetune.fusion.pattern import Pattern
+from fusetune.fusion.ir.pattern import Pattern
 
 FUSIONS = (
     "batch-norm",

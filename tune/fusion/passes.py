@@ -10,28 +10,28 @@ import tvm
 
 from fusetune.core.errors import unsupported_operators
 from fusetune.core.files import replacing
-from fusetune.fusion.batch_kernels import batch_kernels
-from fusetune.fusion.calls import has_fixed_shape
-from fusetune.fusion.fold_batch_norm import fold_batch_norm
-from fusetune.fusion.fold_constants import fold_constants
-from fusetune.fusion.fold_padding import fold_padding
-from fusetune.fusion.form_kernels import form_kernels
-from fusetune.fusion.fused import FusedGraph
-from fusetune.fusion.graph import Graph
-from fusetune.fusion.group import group
-from fusetune.fusion.group_kernels import group_kernels
-from fusetune.fusion.halve_precision import halve_precision
-from fusetune.fusion.merge_matmuls import merge_matmuls
+from fusetune.fusion.grouping.group import group
+from fusetune.fusion.grouping.recognize_patterns import check_pattern
+from fusetune.fusion.ir.calls import has_fixed_shape
+from fusetune.fusion.ir.fused import FusedGraph
+from fusetune.fusion.ir.graph import Graph
+from fusetune.fusion.kernels.batch_kernels import batch_kernels
+from fusetune.fusion.kernels.form_kernels import form_kernels
+from fusetune.fusion.kernels.group_kernels import group_kernels
+from fusetune.fusion.kernels.lower_precision import halve_precision
+from fusetune.fusion.kernels.store_int8 import store_int8
 from fusetune.fusion.options import FusionOptions
-from fusetune.fusion.recognize_activations import recognize_activations
-from fusetune.fusion.recognize_patterns import check_pattern
-from fusetune.fusion.share_concats import share_concats
-from fusetune.fusion.simplify import simplify
-from fusetune.fusion.sink_scales import sink_scales
-from fusetune.fusion.split_masks import split_masks
-from fusetune.fusion.split_regions import split_regions
-from fusetune.fusion.store_int8 import store_int8
-from fusetune.fusion.view_resizes import view_resizes
+from fusetune.fusion.rewrites.fold_batch_norm import fold_batch_norm
+from fusetune.fusion.rewrites.fold_constants import fold_constants
+from fusetune.fusion.rewrites.fold_padding import fold_padding
+from fusetune.fusion.rewrites.merge_matmuls import merge_matmuls
+from fusetune.fusion.rewrites.recognize_activations import recognize_activations
+from fusetune.fusion.rewrites.share_concats import share_concats
+from fusetune.fusion.rewrites.simplify import simplify
+from fusetune.fusion.rewrites.sink_scales import sink_scales
+from fusetune.fusion.rewrites.split_masks import split_masks
+from fusetune.fusion.rewrites.split_regions import split_regions
+from fusetune.fusion.rewrites.view_resizes import view_resizes
 
 IR = TypeVar("IR", Graph, FusedGraph)
 

@@ -14,7 +14,7 @@ from fusetune.core.manifest import TensorSpec
 from fusetune.core.view import View
 from fusetune.core.workload import Operand, Workload
 from fusetune.frontends.unscheduled import run_unscheduled
-from fusetune.fusion.fused import Access, FusedFunction, Unfused
+from fusetune.fusion.ir.fused import Access, FusedFunction, Unfused
 from fusetune.measure.compare import is_informative
 
 _INDEXING = ("take", "gather", "scatter", "index", "tir", "pattern")

@@ -14,7 +14,7 @@ from fusetune.codegen.lower import compile_function, signature
 from fusetune.codegen.spills import spilled_bytes
 from fusetune.core.device import Gpu
 from fusetune.core.view import Shape
-from fusetune.fusion.fused import Access, FusedFunction
+from fusetune.fusion.ir.fused import Access, FusedFunction
 from fusetune.measure.cases import Case, make_case
 from fusetune.measure.compare import compare, kernel_tolerance
 from fusetune.measure.cpu_kernel import CpuKernel

@@ -18,7 +18,7 @@ from fusetune.core import host
 from fusetune.core.device import Cpu
 from fusetune.core.scratch import scratch_folder
 from fusetune.core.workload import Workload
-from fusetune.fusion.fused import FusedFunction
+from fusetune.fusion.ir.fused import FusedFunction
 from fusetune.measure import jobs
 from fusetune.measure.cases import writes_of
 from fusetune.measure.jobs import Built

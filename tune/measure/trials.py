@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from fusetune.fusion.fused import FusedFunction
+from fusetune.fusion.ir.fused import FusedFunction
 from fusetune.records.record import Failure, Timing
 from fusetune.schedules.template import Schedule
 

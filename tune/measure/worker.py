@@ -29,9 +29,10 @@ _VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 _BOOTSTRAP = """
 import sys
 sys.modules["torch"] = None
-sys.path[:] = sys.argv[2:]
+sys.path[:] = sys.argv[3:]
+import fusetune.measure.jobs  # So that no job's time-out pays for it.
 from fusetune.measure.worker import serve
-serve(int(sys.argv[1]))
+serve(int(sys.argv[1]), int(sys.argv[2]))
 """
 
 # No thread of an idle worker may spin for long while another is timing.
@@ -68,8 +69,9 @@ class Worker:
         ours, theirs = socket.socketpair()
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the process
         with theirs:
+            arguments = theirs.fileno(), os.getpid(), *sys.path
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _BOOTSTRAP, str(theirs.fileno()), *map(str, sys.path)],
+                [sys.executable, "-c", _BOOTSTRAP, *map(str, arguments)],
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=self._output,
@@ -135,12 +137,10 @@ class Worker:
         self._stop()
 
 
-def serve(descriptor: int) -> None:
+def serve(descriptor: int, parent: int) -> None:
     """The child's main loop."""
-    watcher = threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True)
+    watcher = threading.Thread(target=_exit_with_parent, args=(parent,), daemon=True)
     watcher.start()
-    import fusetune.measure.jobs  # noqa: F401 - so that no job's time-out pays for it
-
     connection = Connection(descriptor)
     with suppress(EOFError, OSError):
         connection.send(True)

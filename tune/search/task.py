@@ -13,8 +13,8 @@ import numpy as np
 
 from fusetune.core.device import Device
 from fusetune.core.workload import Workload
-from fusetune.fusion.fused import FusedFunction, FusedGraph
-from fusetune.fusion.views import VIEW_OPERATORS
+from fusetune.fusion.ir.fused import FusedFunction, FusedGraph
+from fusetune.fusion.ir.views import VIEW_OPERATORS
 from fusetune.records.index import RecordIndex, ScheduleKey, Standing, rank
 from fusetune.records.record import Failure, Timing
 from fusetune.schedules.registry import templates_for

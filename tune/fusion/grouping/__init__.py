@@ -1,0 +1,1 @@
+"""The second stage: finds the anchors, and the operators that join each in its kernel."""

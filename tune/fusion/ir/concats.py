@@ -1,0 +1,27 @@
+"""Reading a concat."""
+
+from __future__ import annotations
+
+from fusetune.fusion.ir import calls
+from fusetune.fusion.ir.calls import Call, Expr, op_name, shape_of
+
+
+def is_concat(call: Call) -> bool:
+    if op_name(call) != "concat" or call.attrs.axis is None or not calls.has_fixed_shape(call.ty):
+        return False
+    return 0 not in shape_of(call) and all(calls.is_tensor(each) for each in calls.operands(call))
+
+
+def concat_axis(call: Call) -> int:
+    return int(call.attrs.axis) % len(shape_of(call))
+
+
+def pieces_of(call: Call) -> list[tuple[Expr, range]]:
+    """Return each input that is not empty, with its place along the concat's axis."""
+    start, pieces = 0, []
+    for value in calls.operands(call):
+        if 0 not in shape_of(value):
+            pieces.append(
+                (value, range(start, start := start + shape_of(value)[concat_axis(call)]))
+            )
+    return pieces

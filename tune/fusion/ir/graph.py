@@ -1,0 +1,206 @@
+"""A Relax function as a dataflow graph, and the driver of the rewrites on it."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import tvm
+from tvm import relax
+
+from fusetune.core.errors import FusetuneError
+from fusetune.fusion.ir.calls import Expr, Var, is_tensor, op_name, operands, substitute
+from fusetune.fusion.ir.fused import Refusal
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Relax bindings in dependency order, with no aliases, bound tuples or dead values.
+
+    `sources` names the model's operators that each binding stands for. `functions` holds the TIR
+    that `call_tir` bindings call. `refusals` are those of the rewrites so far.
+    """
+
+    params: tuple[Var, ...]
+    bindings: Mapping[Var, Expr]
+    outputs: tuple[Expr, ...]
+    sources: Mapping[Var, tuple[str, ...]]
+    functions: Mapping[tvm.ir.GlobalVar, tvm.tirx.PrimFunc]
+    refusals: tuple[Refusal, ...] = ()
+
+    @staticmethod
+    def from_module(module: tvm.IRModule) -> Graph:
+        main = module["main"]
+        bindings = {b.var: b.value for block in main.body.blocks for b in block.bindings}
+        sources = {var: _source_names(value) for var, value in bindings.items()}
+        functions = {
+            name: f for name, f in module.functions.items() if isinstance(f, tvm.tirx.PrimFunc)
+        }
+        raw = Graph(tuple(main.params), bindings, (main.body.body,), sources, functions)
+        graph = rewrite(raw, lambda *_: None)
+        if not all(map(is_tensor, graph.outputs)):
+            raise FusetuneError("the model has an output that is not a tensor; remove that output")
+        return graph
+
+    @cached_property
+    def reads(self) -> Mapping[Var, tuple[Expr, ...]]:
+        """Each binding's operands."""
+        return {var: tuple(operands(value)) for var, value in self.bindings.items()}
+
+    @cached_property
+    def consumers(self) -> Mapping[Var, Sequence[Var | None]]:
+        """Who reads each value, once for each operand position. None stands for a graph output."""
+        consumers: dict[Var, list[Var | None]] = defaultdict(list)
+        for var, read in self.reads.items():
+            for operand in read:
+                consumers[operand].append(var)
+        for output in self.outputs:
+            consumers[output].append(None)
+        return consumers
+
+    @cached_property
+    def positions(self) -> Mapping[Var, int]:
+        return {var: position for position, var in enumerate(self.bindings)}
+
+    def producer(self, value: Expr) -> Expr:
+        """Return the call that computes `value`, or None for an input or a constant."""
+        return self.bindings.get(value)
+
+    def sole_consumer(self, value: Expr) -> Var | None:
+        """Return the one binding that reads `value`, if it does so once and nothing else does."""
+        readers = self.consumers.get(value, ())
+        return readers[0] if len(readers) == 1 else None
+
+    def in_order(self, members: Iterable[Var]) -> tuple[Var, ...]:
+        return tuple(sorted(set(members), key=self.positions.__getitem__))
+
+    def ops(self, members: Iterable[Var]) -> tuple[str, ...]:
+        return tuple(op for var in members for op in self.sources[var])
+
+    def escape(self, values: Iterable[Var], members: Container[Var]) -> str | None:
+        """Say what outside `members` needs one of `values`, if anything does."""
+        for var in values:
+            for reader in self.consumers[var]:
+                if reader is None or reader not in members:
+                    name = op_name(self.bindings[var])
+                    if reader is None:
+                        return f"the result of {name} is also an output of the model"
+                    return f"the result of {name} is also read by {op_name(self.bindings[reader])}"
+        return None
+
+    def script(self) -> str:
+        """Return the graph as TVMScript, without the values of its constants."""
+        return str(self.extract(self.params, self.bindings.items(), self.outputs).script())
+
+    def extract(
+        self, params: Sequence[Var], steps: Iterable[tuple[Var, Expr]], outputs: Sequence[Expr] = ()
+    ) -> tvm.IRModule:
+        """Return a module whose `main` runs `steps`, and returns `outputs`.
+
+        By default it returns the last step, or with none, a parameter.
+        """
+        builder = relax.BlockBuilder()
+        renamed: dict[Var, Var] = {}
+        with builder.function("main", list(params)):
+            result = params[0] if params else None
+            with builder.dataflow():
+                for var, value in steps:
+                    call = substitute(value, renamed)
+                    if op_name(call) == "call_tir":
+                        callee = builder.add_func(self.functions[call.args[0]], "callee")
+                        call = tvm.ir.Call(call.op, [callee, *call.args[1:]], None, call.ty_args)
+                    result = renamed[var] = builder.emit(call)
+                if outputs:
+                    result = relax.Tuple([substitute(each, renamed) for each in outputs])
+                result = builder.emit_output(result)
+            builder.emit_func_output(result)
+        return builder.get()
+
+
+class Rewriter:
+    """The graph under construction, as a rule sees it."""
+
+    def __init__(self, original: Graph) -> None:
+        self.original = original
+        self.bindings: dict[Var, Expr] = {}
+        self.sources: dict[Var, tuple[str, ...]] = {}
+        self.replaced: dict[Var, Expr] = {}
+        self.refusals = list(original.refusals)
+        self.readers = Counter({var: len(each) for var, each in original.consumers.items()})
+        self._builder = relax.BlockBuilder()
+
+    def producer(self, value: Expr) -> Expr:
+        return self.bindings.get(value)
+
+    def sole_producer(self, value: Expr) -> Expr:
+        """Return the call that computes `value`, or None if something else reads it too."""
+        return self.bindings.get(value) if self.readers[value] <= 1 else None
+
+    def refuse(self, fusion: str, ops: Sequence[str], reason: str) -> None:
+        self.refusals.append(Refusal(fusion, tuple(ops), reason))
+
+    def emit(self, call: Expr, sources: Sequence[str] = ()) -> Var:
+        """Bind a new call, which stands for the operators `sources`."""
+        typed = self._builder.normalize(call)
+        var = relax.DataflowVar("value", typed.ty)
+        self.bindings[var], self.sources[var] = typed, tuple(sources)
+        return var
+
+    def current(self, expr: Expr) -> Expr:
+        """Return `expr` of the original graph, in terms of the new one."""
+        return substitute(expr, self.replaced)
+
+
+Rule = Callable[[Rewriter, Var, Expr], Expr | None]
+"""Given a binding, with its operands already rewritten: what replaces its value, or None."""
+
+
+def rewrite(graph: Graph, rule: Rule) -> Graph:
+    """Offer each binding to `rule` once, in order, and then drop what no output needs."""
+    rewriter = Rewriter(graph)
+    for var, original in graph.bindings.items():
+        is_stale = any(each in rewriter.replaced for each in graph.reads[var])
+        value = rewriter.current(original) if is_stale else original
+        if isinstance(value, tvm.ir.Call | tvm.ir.TupleGetItem | relax.If):
+            replacement = rule(rewriter, var, value)
+            value = value if replacement is None else replacement
+        if isinstance(value, tvm.ir.Call | tvm.ir.TupleGetItem | relax.If):
+            rewriter.bindings[var], rewriter.sources[var] = value, graph.sources[var]
+        else:
+            rewriter.replaced[var] = value
+            # An older value loses this reader, and gains those of this result.
+            rewriter.readers[value] = max(rewriter.readers[value] - 1, 0) + rewriter.readers[var]
+
+    outputs = tuple(leaf for each in graph.outputs for leaf in _leaves(rewriter.current(each)))
+    needed = set(outputs)
+    for var, value in reversed(rewriter.bindings.items()):
+        if var in needed:
+            is_same = value is graph.bindings.get(var)
+            needed.update(graph.reads[var] if is_same else operands(value))
+    bindings = {var: value for var, value in rewriter.bindings.items() if var in needed}
+    is_unchanged = not rewriter.replaced and len(rewriter.refusals) == len(graph.refusals)
+    if is_unchanged and all(map(is_tensor, graph.outputs)) and _same(bindings, graph.bindings):
+        return graph
+    sources = {var: rewriter.sources[var] for var in bindings}
+    return Graph(
+        graph.params, bindings, outputs, sources, graph.functions, tuple(rewriter.refusals)
+    )
+
+
+def _same(new: Mapping[Var, Expr], old: Mapping[Var, Expr]) -> bool:
+    return len(new) == len(old) and all(value is old.get(var) for var, value in new.items())
+
+
+def _leaves(expr: Expr) -> list[Expr]:
+    if isinstance(expr, tvm.ir.Tuple):
+        return [leaf for field in expr.fields for leaf in _leaves(field)]
+    return [expr]
+
+
+def _source_names(value: Expr) -> tuple[str, ...]:
+    name = op_name(value)
+    if name == "call_tir":
+        return (str(value.args[0].name_hint).rstrip("0123456789"),)
+    return (name,) if name else ()

@@ -1,0 +1,1 @@
+"""The last stage: gives each group its layouts and maps, and then works on the kernels."""

@@ -1,0 +1,1 @@
+"""The first stage: rewrites from Relax to Relax, one a file. `passes.py` has their order."""

@@ -1,0 +1,1 @@
+"""From a request to a saved module. `stages.py` runs the stages in order."""

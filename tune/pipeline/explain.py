@@ -1,0 +1,119 @@
+"""What fusion did to a model, and what it refused. Nothing is run."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from fusetune.codegen.cuda_imports import cuda_sources
+from fusetune.codegen.lower import compile_function
+from fusetune.codegen.spills import spills
+from fusetune.core.device import Device, Gpu
+from fusetune.fusion.ir.fused import FusedGraph
+from fusetune.fusion.options import FUSIONS
+from fusetune.fusion.passes import fuse
+from fusetune.pipeline.progress import Reporter
+from fusetune.pipeline.request import Request
+from fusetune.pipeline.setting import prepare
+from fusetune.pipeline.stages import import_and_fuse
+from fusetune.search.choose import Choice, choose
+from fusetune.search.task import make_tasks
+
+
+@dataclass(frozen=True)
+class Totals:
+    """`traffic_bytes` counts each element that each kernel reads or writes, once."""
+
+    kernels: int
+    traffic_bytes: int
+    estimated_ms: float
+
+
+@dataclass(frozen=True)
+class ExplainedKernel:
+    name: str
+    ops: tuple[str, ...]
+    template: str
+    knobs: Mapping[str, int]
+    origin: str
+    traffic_bytes: int
+    flops: int
+    source: str | None
+
+
+@dataclass(frozen=True)
+class Refused:
+    fusion: str
+    ops: tuple[str, ...]
+    reason: str
+    times: int
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """`before` is the model with every fusion turned off."""
+
+    device: Device
+    operators: int
+    before: Totals
+    after: Totals
+    bytes_saved: int
+    estimated_speedup: float
+    kernels: tuple[ExplainedKernel, ...]
+    refused: tuple[Refused, ...]
+
+
+def explain(request: Request, reporter: Reporter, *, with_source: bool) -> Explanation:
+    setting = prepare(request)
+    device = setting.device
+    (model, *_), (graph, *_), _ = import_and_fuse(request, device, reporter)
+    unfused = replace(request.fusion, disabled=frozenset(FUSIONS), dump_folder=None)
+    before, after = (_totals(each, device) for each in (fuse(model.module, unfused), graph))
+    chosen = {
+        c.task.workload: c
+        for c in choose(make_tasks([graph], device), setting.index, spills, shipped=request.shipped)
+    }
+    sources = {workload: _source(choice) for workload, choice in chosen.items() if with_source}
+    kernels = (
+        ExplainedKernel(
+            name=choice.task.name,
+            ops=call.ops,
+            template=choice.schedule.template.name,
+            knobs=choice.schedule.knobs,
+            origin=choice.origin,
+            traffic_bytes=call.workload.touched_bytes,
+            flops=call.workload.flops,
+            source=sources.get(call.workload),
+        )
+        for call in graph.calls
+        for choice in [chosen[call.workload]]
+    )
+    refused = (Refused(r.fusion, r.ops, r.reason, n) for r, n in Counter(graph.refusals).items())
+    return Explanation(
+        device=device,
+        operators=graph.operators,
+        before=before,
+        after=after,
+        bytes_saved=before.traffic_bytes - after.traffic_bytes,
+        estimated_speedup=before.estimated_ms / after.estimated_ms,
+        kernels=tuple(kernels),
+        refused=tuple(refused),
+    )
+
+
+def _totals(graph: FusedGraph, device: Device) -> Totals:
+    """A kernel takes its launch, and then as long as its bytes or its operations, at full rate."""
+    workloads = [call.workload for call in graph.calls]
+    flops, bandwidth, launch = device.roofline
+    seconds = sum(launch + max(w.flops / flops, w.touched_bytes / bandwidth) for w in workloads)
+    return Totals(len(workloads), sum(w.touched_bytes for w in workloads), 1e3 * seconds)
+
+
+def _source(choice: Choice) -> str:
+    """Return a GPU's CUDA C, or a CPU's scheduled TIR."""
+    template = choice.schedule.template
+    function = template.emit(choice.schedule.knobs).function
+    if not isinstance(template.device, Gpu):
+        return str(function.script(name=choice.task.name))
+    return "".join(cuda_sources(compile_function(function, template.device, choice.task.name)))
