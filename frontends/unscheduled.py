@@ -12,12 +12,12 @@ import tvm_ffi
 from tvm import relax
 
 from fusetune.core.arrays import Array, aligned, as_stored, from_stored
-from fusetune.frontends.numpy_products import with_numpy_products
+from fusetune.frontends.family_references import with_family_references
 
 
 def run_unscheduled(module: tvm.IRModule) -> Callable[[Sequence[Array]], list[Array]]:
     """Compile `main`, and return a function from its inputs to its results."""
-    module = with_numpy_products(module)
+    module = with_family_references(module)
     with tvm.target.Target("llvm") as target:
         main = relax.VirtualMachine(relax.build(module, target), tvm.cpu())["main"]
 

@@ -34,14 +34,8 @@ def describe(workload: Workload) -> str:
     if workload.parts:
         return f"group of {len(workload.parts)}: {describe(workload.parts[0])}, …"
     shapes = ("×".join(map(str, each.shape)) or "scalar" for each in workload.operands[:2])
-    strides = workload.params.get("strides")
-    stride = (
-        f" stride {strides[0]}"
-        if isinstance(strides, list) and strides[:1] != [1] and strides
-        else ""
-    )
     steps = "".join(f" + {step.op}" for step in workload.epilogue[:4])
-    return f"{workload.params.get('op', workload.family)} {', '.join(shapes)}{stride}{steps}"
+    return workload.family.describe(", ".join(shapes)) + steps
 
 
 def overviews(index: RecordIndex) -> list[Overview]:

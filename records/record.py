@@ -18,9 +18,6 @@ T = TypeVar("T")
 FORMAT = 1
 _MOST_KEPT = 1 << 14
 
-IN_GRAPH = "graph"
-"""The `method` of a GPU's time that is one launch's share of a graph of many."""
-
 
 class NewerRecordError(ValueError):
     """A later release wrote the record."""
@@ -68,7 +65,7 @@ class Record:
 
         Releases once put events around single launches on a GPU, which adds about 3 µs to each.
         """
-        today = IN_GRAPH if self.device.kind == "cuda" else ""
+        today = self.device.timing_method
         return isinstance(self.outcome, Timing) and self.outcome.method != today
 
     def to_json(self) -> dict[str, Any]:

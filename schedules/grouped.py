@@ -8,10 +8,11 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 from numpy.typing import NDArray
-from tvm import tirx
+from tvm.tirx import PrimFunc
 
+from fusetune.core import families
 from fusetune.core.workload import Workload
-from fusetune.schedules.template import D, Estimate, Knobs, Program, Schedule, Space, Template
+from fusetune.schedules.template import D, Estimate, Knobs, Launch, Schedule, Space, Template
 
 
 class Grouped(Template[D]):
@@ -21,21 +22,22 @@ class Grouped(Template[D]):
     it, and otherwise the best estimated of its own that can share a launch with them.
     """
 
+    computes = (families.Group,)
     member: ClassVar[type[Template[Any]]]
     launch_seconds: ClassVar[float]
     """What each part's own estimate counts for starting it."""
 
     @classmethod
-    def accepts(cls, workload: Workload) -> bool:
-        return bool(workload.parts) and all(map(cls.member.accepts, workload.parts))
+    def accepts(cls, workload: Workload, device: D) -> bool:
+        return all(cls.member.applies(part, device) for part in workload.parts)
 
     @abstractmethod
-    def launch_shape(self, knobs: Knobs) -> int | None:
-        """Return what must be equal for schedules to share a launch; None if this one cannot."""
+    def joined_launch(self, parts: Sequence[Launch]) -> Launch:
+        """Describe the launch that does the work of these."""
 
     @abstractmethod
-    def join(self, knobs: Knobs, bodies: Sequence[Any], seconds: Sequence[float]) -> Any:
-        """Return one statement that does the work of these launches, which take about so long."""
+    def join(self, parts: Sequence[Launch], bodies: Sequence[Any], seconds: Sequence[float]) -> Any:
+        """Return that launch's statement, from each part's own. `seconds` are their estimates."""
 
     @cached_property
     def _members(self) -> list[Template[Any]]:
@@ -48,27 +50,28 @@ class Grouped(Template[D]):
 
     @cached_property
     def _defaults(self) -> dict[Template[Any], dict[int | None, Knobs]]:
-        """For each of the other parts, its best knobs by the shape of their launch."""
+        """For each of the other parts, its best knobs by the size of their blocks."""
         return {
             member: {
-                self.launch_shape(knobs): knobs
+                _block_size(member, knobs): knobs
                 for knobs in sorted(member.space, key=lambda k: -member.estimate(k).seconds)
             }
             for member in set(self._members) - {self._leader}
         }
 
     def _schedules(self, knobs: Knobs) -> list[Schedule]:
-        shape = self.launch_shape(knobs)
-        own = {m: knobs if knobs in m.space else best[shape] for m, best in self._defaults.items()}
+        threads = _block_size(self._leader, knobs)
+        own = {
+            m: knobs if knobs in m.space else best[threads] for m, best in self._defaults.items()
+        }
         return [Schedule(member, own.get(member, knobs)) for member in self._members]
 
     def define_space(self) -> Space:
         space = self._leader.space
 
         def rule(knobs: Knobs) -> bool:
-            shape = self.launch_shape(knobs)
-            is_shared = shape is not None and all(shape in each for each in self._defaults.values())
-            return is_shared and space.rule(knobs)
+            threads = _block_size(self._leader, knobs) if space.rule(knobs) else None
+            return threads is not None and all(threads in each for each in self._defaults.values())
 
         return Space(space.choices, rule)
 
@@ -89,12 +92,25 @@ class Grouped(Template[D]):
             position -= count
         return schedule.template.pack(schedule.knobs, position, buffer)
 
-    def emit(self, knobs: Knobs) -> Program:
+    def _part_launches(self, knobs: Knobs) -> list[Launch]:
+        return [each.template.launches(each.knobs)[0] for each in self._schedules(knobs)]
+
+    def launches(self, knobs: Knobs) -> list[Launch]:
+        return [self.joined_launch(self._part_launches(knobs))]
+
+    def emit(self, knobs: Knobs) -> PrimFunc:
         schedules = self._schedules(knobs)
-        functions = [each.template.emit(each.knobs).function for each in schedules]
+        functions = [each.function for each in schedules]
         inputs, outputs = [], []
         for function, part in zip(functions, self.workload.parts, strict=True):
             inputs += list(function.params)[: len(part.inputs)]
             outputs += list(function.params)[len(part.inputs) :]
-        body = self.join(knobs, [function.body for function in functions], self._seconds(schedules))
-        return Program(tirx.PrimFunc(inputs + outputs, body, attrs=functions[0].attrs), 1)
+        bodies = [function.body for function in functions]
+        body = self.join(self._part_launches(knobs), bodies, self._seconds(schedules))
+        return PrimFunc(inputs + outputs, body, attrs=functions[0].attrs)
+
+
+def _block_size(member: Template[Any], knobs: Knobs) -> int | None:
+    """Schedules can share a launch if each has only one, and their blocks have the same threads."""
+    launches = member.launches(knobs)
+    return launches[0].threads if len(launches) == 1 else None

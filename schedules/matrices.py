@@ -1,6 +1,7 @@
 """A matmul or a convolution as a batch of matrix products, by maps alone."""
 
-from fusetune.core.view import View, coalesce
+from fusetune.core.families import Conv
+from fusetune.core.view import Shape, View, coalesce
 from fusetune.core.workload import Workload
 
 
@@ -26,25 +27,25 @@ def as_pixels(view: View) -> View:
 
 def patches(workload: Workload, image: View) -> View:
     """From a [N, spatial..., C] map, return the overlapping [group, pixel, (tap, channel)] one."""
-    params = workload.params
+    conv = workload.attributes(Conv)
     images, _, *pixels = workload.output.shape
     _, channels, *taps = workload.operands[1].shape
     number, *spatial, channel = (axis[0][1] if axis else 0 for axis in image.axes)
 
-    def walk(counts: list[int], steps: list[int]) -> list[tuple[int, int]]:
+    def walk(counts: list[int], steps: Shape) -> list[tuple[int, int]]:
         return [(n, step * s) for n, step, s in zip(counts, steps, spatial, strict=True)]
 
     axes = (
-        [(params["groups"], channels * channel)],
-        [(images, number), *walk(pixels, params["strides"])],
-        [*walk(taps, params["dilation"]), (channels, channel)],
+        [(conv.groups, channels * channel)],
+        [(images, number), *walk(pixels, conv.strides)],
+        [*walk(taps, conv.dilation), (channels, channel)],
     )
     return View(tuple(map(coalesce, axes)), image.offset)
 
 
 def filter_matrices(workload: Workload) -> View:
     """Return a convolution's weights as [group, (tap, channel), filter]."""
-    weights, groups = workload.operands[1].view, workload.params["groups"]
+    weights, groups = workload.operands[1].view, workload.attributes(Conv).groups
     filters, *rest = channels_last(weights).axes
     count, stride = weights.shape[0] // groups, filters[0][1] if filters else 0
     axes = ([(groups, count * stride)], [f for axis in rest for f in axis], [(count, stride)])

@@ -7,6 +7,7 @@ from math import inf
 
 from tvm import tirx
 
+from fusetune.core.families import Attention
 from fusetune.core.workload import Workload
 from fusetune.schedules.elementwise import Functions, maximum
 from fusetune.schedules.statements import Expr, Index
@@ -15,13 +16,13 @@ from fusetune.schedules.vectors import Let, number
 
 def keys_needed(workload: Workload, last_query: Index) -> Index:
     """Return how many keys the queries up to this one can see."""
-    keys, diagonal = workload.operands[1].shape[2], workload.params.get("causal")
+    keys, diagonal = workload.operands[1].shape[2], workload.attributes(Attention).causal
     return keys if diagonal is None else tirx.min(last_query + (diagonal + 1), keys)
 
 
 def is_visible(workload: Workload, query: Expr, key: Index) -> list[Expr]:
     """Return the condition, if there is one, under which a query sees a key."""
-    diagonal = workload.params.get("causal")
+    diagonal = workload.attributes(Attention).causal
     return [] if diagonal is None else [query + diagonal >= key]
 
 
@@ -40,7 +41,11 @@ def normaliser(workload: Workload, total: Expr, let: Let) -> Callable[[Expr], Ex
 
     A row with no weight is NaN, unless the model sets such rows, or all NaN weights, to zero.
     """
-    inverse, zero, rule = let(1.0 / total), number(0, total), workload.params.get("zero_rows")
+    inverse, zero, rule = (
+        let(1.0 / total),
+        number(0, total),
+        workload.attributes(Attention).zero_rows,
+    )
     if rule is None:
         return lambda sums: sums * inverse
     is_kept = total > zero if rule == "nan" else tirx.Or(total > zero, tirx.isnan(total))

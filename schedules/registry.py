@@ -5,6 +5,7 @@ from typing import Any
 from tvm.tirx import PrimFunc
 
 from fusetune.core.device import Device
+from fusetune.core.families.family import Family
 from fusetune.core.workload import Workload
 from fusetune.schedules.cpu import templates as cpu
 from fusetune.schedules.cuda import templates as cuda
@@ -17,7 +18,14 @@ TEMPLATES: dict[str, tuple[type[Template[Any]], ...]] = {
 
 
 def templates_for(workload: Workload, device: Device, body: PrimFunc | None) -> list[Template[Any]]:
-    """Return the templates that can compute `workload`. Each family has at least one."""
+    """Return the templates that can compute `workload`."""
     return [
-        each(workload, device, body) for each in TEMPLATES[device.kind] if each.accepts(workload)
+        each(workload, device, body)
+        for each in TEMPLATES[device.kind]
+        if each.applies(workload, device)
     ]
+
+
+def families_on(device: Device) -> set[type[Family]]:
+    """Between them, the templates that name a family must accept all of its workloads."""
+    return {family for each in TEMPLATES[device.kind] for family in each.computes}

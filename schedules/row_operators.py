@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from math import inf, prod
 
 from tvm import tirx
 
+from fusetune.core.families import Rows
 from fusetune.core.view import View
 from fusetune.core.workload import Workload
 from fusetune.schedules.elementwise import Functions, maximum, minimum
@@ -32,8 +33,6 @@ _REDUCERS = {
     "max": Reducer(-inf, maximum),
     "min": Reducer(inf, minimum),
 }
-_PER_ELEMENT = ("softmax", "log_softmax", "layer_norm", "rms_norm")
-_TWO_PASSES = ("softmax", "log_softmax", "layer_norm", "variance", "std")
 
 Reduce = Callable[[Reducer, Callable[[Expr], Expr]], Expr]
 """Writes one pass, which reduces a function of each element, and returns the total."""
@@ -41,30 +40,28 @@ Reduce = Callable[[Reducer, Callable[[Expr], Expr]], Expr]
 
 @dataclass(frozen=True)
 class RowOperator:
-    """`op` over the `axes` of the first operand. A norm may also read a scale and a shift."""
+    """What `family` does to the rows of `operand`, which is the map of its first operand."""
 
-    op: str
-    axes: Sequence[int]
+    family: Rows
     operand: View
-    epsilon: float = 0.0
 
     @staticmethod
     def of(workload: Workload) -> RowOperator:
-        """Describe a workload of the family `rows`."""
-        params, view = workload.params, workload.operands[0].view
-        return RowOperator(params["op"], params["axes"], view, params.get("epsilon", 0.0))
+        return RowOperator(workload.attributes(Rows), workload.operands[0].view)
 
     @cached_property
     def _order(self) -> list[int]:
-        return sorted(self.operand.order, key=lambda axis: axis in self.axes)
+        return sorted(self.operand.order, key=lambda axis: axis in self.family.axes)
 
     def arrange(self, view: View) -> View:
         """Return an operand or the result as [row, element], each in the operand's memory order."""
-        return view.permute(self._order).merge(len(view.axes) - len(self.axes), len(self.axes))
+        return view.permute(self._order).merge(
+            len(view.axes) - len(self.family.axes), len(self.family.axes)
+        )
 
     @property
     def length(self) -> int:
-        return prod(self.operand.shape[axis] for axis in self.axes)
+        return prod(self.operand.shape[axis] for axis in self.family.axes)
 
     @property
     def rows(self) -> int:
@@ -75,15 +72,6 @@ class RowOperator:
         """Whether a row's elements lie closer together in memory than the rows do."""
         return self.arrange(self.operand).order == (0, 1)
 
-    @property
-    def keeps_length(self) -> bool:
-        """Whether there is a result for each element, and not one for the row."""
-        return self.op in _PER_ELEMENT
-
-    @property
-    def passes(self) -> int:
-        return 1 + (self.op in _TWO_PASSES) + self.keeps_length
-
     def emit(
         self, reduce: Reduce, let: Let, functions: Functions, *, from_terms: bool = False
     ) -> Callable[..., Expr]:
@@ -92,7 +80,7 @@ class RowOperator:
         Variances take two passes, since the mean of the squares cancels where the mean is large.
         With `from_terms`, a softmax's result takes the terms of its sum, which the caller has kept.
         """
-        op, length = self.op, float(self.length)
+        op, epsilon, length = self.family.op, self.family.epsilon or 0.0, float(self.length)
         if op in ("softmax", "log_softmax"):
             peak = reduce(_PEAK, lambda x: x)
             total = reduce(_SUM, lambda x: functions.exp(x - peak))
@@ -102,7 +90,7 @@ class RowOperator:
             inverse = let(1.0 / total)
             return lambda x: (x if from_terms else functions.exp(x - peak)) * inverse
         if op == "rms_norm":
-            factor = let(1.0 / tirx.sqrt(reduce(_SUM, lambda x: x * x) / length + self.epsilon))
+            factor = let(1.0 / tirx.sqrt(reduce(_SUM, lambda x: x * x) / length + epsilon))
             return lambda x, *weights: _affine(x * factor, *weights)
         if op in _REDUCERS:
             total = reduce(_REDUCERS[op], lambda x: x)
@@ -113,7 +101,7 @@ class RowOperator:
         variance = let(reduce(_SUM, lambda x: (x - mean) * (x - mean)) / length)
         if op != "layer_norm":
             return lambda: variance if op == "variance" else tirx.sqrt(variance)
-        factor = let(1.0 / tirx.sqrt(variance + self.epsilon))
+        factor = let(1.0 / tirx.sqrt(variance + epsilon))
         return lambda x, *weights: _affine((x - mean) * factor, *weights)
 
 

@@ -7,12 +7,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
 from typing import Any, ClassVar, Generic, TypeVar
 
 from numpy.typing import NDArray
 from tvm.tirx import PrimFunc
 
 from fusetune.core.device import Device
+from fusetune.core.families.family import Family
 from fusetune.core.workload import Workload
 
 Knobs = Mapping[str, int]
@@ -50,11 +52,18 @@ class Estimate:
 
 
 @dataclass(frozen=True)
-class Program:
-    """A scheduled function. It takes the inputs, then the outputs, then any scratch buffers."""
+class Launch:
+    """One parallel loop of a CPU, or one launch of a GPU. It ends before the next one starts.
 
-    function: PrimFunc
-    launches: int
+    Each point of the `grid` is a CPU's task, or a GPU's block of `threads`.
+    """
+
+    grid: tuple[int, ...]
+    threads: int = 1
+
+    @property
+    def blocks(self) -> int:
+        return prod(self.grid)
 
 
 class Template(ABC, Generic[D]):
@@ -66,6 +75,8 @@ class Template(ABC, Generic[D]):
     name: ClassVar[str]
     revision: ClassVar[int]
     """Raise it when the same knobs come to mean other code: older records then become hints."""
+    computes: ClassVar[tuple[type[Family], ...]]
+    """The families whose workloads `accepts` is asked about."""
 
     def __init__(self, workload: Workload, device: D, body: PrimFunc | None = None) -> None:
         self.workload = workload
@@ -73,9 +84,13 @@ class Template(ABC, Generic[D]):
         self.body = body
 
     @classmethod
-    @abstractmethod
-    def accepts(cls, workload: Workload) -> bool:
-        """Tell whether this template can compute `workload`."""
+    def applies(cls, workload: Workload, device: D) -> bool:
+        return isinstance(workload.family, cls.computes) and cls.accepts(workload, device)
+
+    @classmethod
+    def accepts(cls, workload: Workload, device: D) -> bool:
+        """Tell whether it can compute this workload of one of its families, on this device."""
+        return True
 
     @abstractmethod
     def define_space(self) -> Space:
@@ -86,8 +101,12 @@ class Template(ABC, Generic[D]):
         """Judge a schedule. The lowest estimate is the default where nothing was measured."""
 
     @abstractmethod
-    def emit(self, knobs: Knobs) -> Program:
-        """Write the function."""
+    def launches(self, knobs: Knobs) -> Sequence[Launch]:
+        """Describe what the function launches, in order."""
+
+    @abstractmethod
+    def emit(self, knobs: Knobs) -> PrimFunc:
+        """Write the function. It takes the inputs, then the outputs, then any scratch buffers."""
 
     def pack(self, knobs: Knobs, position: int, buffer: NDArray[Any]) -> NDArray[Any]:
         """Rearrange the constant input at `position` into what the function expects."""
@@ -112,3 +131,10 @@ class Schedule:
     @cached_property
     def key(self) -> tuple[str, tuple[tuple[str, int], ...]]:
         return self.template.name, tuple(sorted(self.knobs.items()))
+
+    @cached_property
+    def function(self) -> PrimFunc:
+        return self.template.emit(self.knobs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Schedule, (self.template, self.knobs)

@@ -11,6 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from tvm import tirx
 
+from fusetune.core.families import Conv, Pool
+from fusetune.core.families.windowed import Windowed
 from fusetune.core.view import View
 from fusetune.core.workload import Workload
 from fusetune.schedules.statements import Expr, Index
@@ -41,16 +43,16 @@ class WindowAxis:
 
 
 def window_axes(workload: Workload) -> list[WindowAxis]:
-    params, lengths = workload.params, workload.operands[0].shape[2:]
-    taps = params["window"] if workload.family == "pool" else workload.operands[1].shape[2:]
-    columns = zip(lengths, taps, params["strides"], params["dilation"], strict=True)
-    return [WindowAxis(*c, *pair) for c, pair in zip(columns, params["padding"], strict=True)]
+    window, lengths = workload.attributes(Windowed), workload.operands[0].shape[2:]
+    taps = window.taps(workload.operands)
+    columns = zip(lengths, taps, window.strides, window.dilation, strict=True)
+    return [WindowAxis(*c, *pair) for c, pair in zip(columns, window.padding, strict=True)]
 
 
 def average_divisor(workload: Workload, pixel: Sequence[Expr]) -> Expr:
     """Count a window's taps. Those beyond the padding, which ceil mode can give, never count."""
     ranges = (
-        axis.tap_range(index, with_padding=workload.params["count_padding"])
+        axis.tap_range(index, with_padding=workload.attributes(Pool).count_padding)
         for axis, index in zip(window_axes(workload), pixel, strict=True)
     )
     return tirx.convert(prod(high - low for low, high in ranges)).astype("float32")
@@ -58,10 +60,10 @@ def average_divisor(workload: Workload, pixel: Sequence[Expr]) -> Expr:
 
 def is_depthwise(workload: Workload) -> bool:
     """Tell whether each channel has one constant filter of its own."""
-    if workload.family != "conv":
+    if not isinstance(conv := workload.family, Conv):
         return False
     image, filters = workload.operands
-    return filters.constant and workload.params["groups"] == image.shape[1] == filters.shape[0]
+    return filters.constant and conv.groups == image.shape[1] == filters.shape[0]
 
 
 def packed_filters(workload: Workload) -> View:

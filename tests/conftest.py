@@ -33,7 +33,7 @@ def verified_in_this_process(request, monkeypatch):
     if request.path.parent.name in BUILD_HUNDREDS and not request.config.getoption("fresh"):
         monkeypatch.setattr(
             "fusetune.pipeline.stages.run_in_fresh_process",
-            lambda module, gpu, calls: list(map(module.run, calls)),
+            lambda module, place, calls: list(map(module.run, calls)),
         )
 
 

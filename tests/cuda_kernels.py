@@ -7,14 +7,14 @@ import numpy as np
 import tvm
 import tvm_ffi
 
-from fusetune.codegen.link import link
-from fusetune.codegen.lower import compile_function, signature
+from fusetune.backends.registry import backend_for
+from fusetune.codegen.lower import signature
 from fusetune.runtime.cuda_context import start_cuda
 
 
 def run_on_gpu(template, knobs, inputs):
     """Return the flat buffer that all the outputs lie in. It and the scratch start out as NaNs."""
-    function, gpu, arguments = template.emit(knobs).function, start_cuda(), []
+    function, gpu, arguments = template.emit(knobs), start_cuda(), []
     for position, (shape, dtype) in enumerate(signature(function)):
         if position >= len(inputs):
             values = np.full(shape, np.nan, dtype)
@@ -27,6 +27,7 @@ def run_on_gpu(template, knobs, inputs):
     arguments[len(inputs) : len(inputs) + count] = [output] * count
     with tempfile.TemporaryDirectory(dir=".") as folder:
         path = Path(folder, "kernel.so")
-        link(compile_function(function, template.device), template.device, path)
+        backend = backend_for(template.device)
+        backend.link(backend.compile_function(function), path)
         tvm_ffi.load_module(path)["kernel"](*arguments)
     return output.numpy()

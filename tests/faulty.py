@@ -3,10 +3,11 @@
 from tvm import tirx
 from tvm.tirx.script import builder as tir
 
+from fusetune.core.families import Elementwise
 from fusetune.schedules.cpu import loops
 from fusetune.schedules.cuda import threads
 from fusetune.schedules.statements import define, parameter
-from fusetune.schedules.template import Estimate, Program, Space, Template
+from fusetune.schedules.template import Estimate, Launch, Space, Template
 
 FAULTS = ("none", "raises", "segfaults", "hangs", "one_wrong", "one_unwritten", "overruns")
 
@@ -14,16 +15,16 @@ FAULTS = ("none", "raises", "segfaults", "hangs", "one_wrong", "one_unwritten", 
 class FaultyNegate(Template):
     name = "test.negate"
     revision = 1
-
-    @classmethod
-    def accepts(cls, workload):
-        return True
+    computes = (Elementwise,)
 
     def define_space(self):
         return Space({"fault": range(len(FAULTS))})
 
     def estimate(self, knobs):
         return Estimate(1e-6, {})
+
+    def launches(self, knobs):
+        return [Launch((1,))]
 
     def emit(self, knobs):
         fault, size = FAULTS[knobs["fault"]], self.workload.output.size
@@ -43,7 +44,7 @@ class FaultyNegate(Template):
             if fault == "overruns":
                 loops.store(target, size, loops.load(source, 0))
 
-        return Program(define(body), 1)
+        return define(body)
 
 
 GPU_FAULTS = ("none", "strays", "one_unwritten", "overruns")
@@ -60,4 +61,4 @@ class FaultyGpuNegate(FaultyNegate):
             with threads.one_thread_each([count], 64) as (i,):
                 threads.store(target, i, -source[far + i % size])
 
-        return Program(define(body), 1)
+        return define(body)

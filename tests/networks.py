@@ -11,7 +11,8 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 import fusetune
-from fusetune.codegen.target import resolve_device
+from fusetune.backends.targets import resolve_device
+from fusetune.core.precision import PRECISIONS
 from fusetune.frontends.inputs import Given, collect_hints
 from fusetune.frontends.resolve import import_model
 from fusetune.fusion.options import FusionOptions
@@ -75,9 +76,9 @@ def build_and_check(network, *shapes, **options):
     return module
 
 
-def fused(network, *inputs, **options):
+def fused(network, *inputs, precision="fp32", **options):
     (model,) = import_model(network, Given(collect_hints(inputs)))
-    return fuse(model.module, FusionOptions(**options))
+    return fuse(model.module, FusionOptions(precision=PRECISIONS[precision], **options))
 
 
 def tasks_of(network, *inputs, threads=2):

@@ -1,12 +1,14 @@
 """Records of one small workload."""
 
 from fusetune.core.device import Cpu
+from fusetune.core.families import Elementwise
+from fusetune.core.operand import Operand
 from fusetune.core.view import View
-from fusetune.core.workload import Operand, Step, Workload
+from fusetune.core.workload import Step, Workload
 from fusetune.records.record import Record, Timing
 
 OPERAND = Operand("float32", 6, View.dense([2, 3]))
-WORKLOAD = Workload("elementwise", {}, (OPERAND,), (OPERAND,), (), (Step("add", ("y", "-inf")),))
+WORKLOAD = Workload(Elementwise(), (OPERAND,), (OPERAND,), (), (Step("add", ("y", "-inf")),))
 DEVICE = Cpu("Some processor", "avx2", 2)
 
 

@@ -1,47 +1,46 @@
-"""`tune` and `build` for Python programs."""
+"""`tune` and `build` for Python programs. `pipeline/options.py` declares their parameters."""
 
 from __future__ import annotations
 
+import inspect
 import warnings
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar, get_type_hints
 
-from fusetune.frontends.inputs import DimOption
-from fusetune.fusion.ir.pattern import Pattern
+from fusetune.pipeline.options import BuildOptions, TuneOptions
 from fusetune.pipeline.progress import Reporter
-from fusetune.pipeline.request import KEYWORDS, PathLike, make_request
+from fusetune.pipeline.request import make_request
 from fusetune.pipeline.stages import compile_model
 from fusetune.runtime.module import Module
-from fusetune.search.budget import Budget
+
+P = ParamSpec("P")
+Options = TypeVar("Options", bound=BuildOptions)
 
 
-def tune(
-    model: Any,
-    example_inputs: Any = None,
-    *,
-    budget: str | float | None = None,
-    trials: int | None = None,
-    rpc: str | None = None,
-    input: str | Iterable[str] = (),
-    dim: DimOption = (),
-    weights: PathLike | None = None,
-    random_weights: bool = False,
-    target: str | None = None,
-    threads: int | None = None,
-    precision: str = "fp32",
-    quantize: str | None = None,
-    quantize_bias: bool = False,
-    no_fuse: str | Iterable[str] = (),
-    patterns: Pattern | str | Iterable[Pattern | str] = (),
-    dump_ir: PathLike | None = None,
-    log: PathLike | None = None,
-    records: PathLike | Iterable[PathLike] = (),
-    shipped_records: bool = True,
-    output: PathLike | None = None,
-    seed: int = 0,
-    tolerance: float | None = None,
-    progress: bool = False,
-) -> Module:
+def _taking(
+    kind: Callable[P, Options],
+) -> Callable[[Callable[[Options], Module]], Callable[P, Module]]:
+    """Give a function of some options their fields as its parameters, for `help` and for mypy."""
+    hints: dict[str, Any] = get_type_hints(kind)
+    parameters = (
+        p.replace(annotation=hints[n]) for n, p in inspect.signature(kind).parameters.items()
+    )
+    signature = inspect.Signature(list(parameters), return_annotation=Module)
+
+    def decorate(function: Callable[[Options], Module]) -> Callable[P, Module]:
+        @wraps(function)
+        def spread(*args: P.args, **kwargs: P.kwargs) -> Module:
+            return function(kind(*args, **kwargs))
+
+        vars(spread)["__signature__"] = signature
+        return spread
+
+    return decorate
+
+
+@_taking(TuneOptions)
+def tune(options: TuneOptions) -> Module:
     """Search schedules for `model`, append the records to `log`, and return a verified module.
 
     `model` is a MODEL string or path, a `torch.nn.Module`, an `ExportedProgram`, an
@@ -49,46 +48,22 @@ def tune(
     or the path of an .npz file. The keywords are the options of `fusetune tune`. Raises
     FusetuneError for any expected failure.
     """
-    return _compile(locals(), Budget.parse(budget, trials))
+    return _compile(options)
 
 
-def build(
-    model: Any,
-    example_inputs: Any = None,
-    *,
-    input: str | Iterable[str] = (),
-    dim: DimOption = (),
-    weights: PathLike | None = None,
-    random_weights: bool = False,
-    target: str | None = None,
-    threads: int | None = None,
-    precision: str = "fp32",
-    quantize: str | None = None,
-    quantize_bias: bool = False,
-    no_fuse: str | Iterable[str] = (),
-    patterns: Pattern | str | Iterable[Pattern | str] = (),
-    dump_ir: PathLike | None = None,
-    log: PathLike | None = None,
-    records: PathLike | Iterable[PathLike] = (),
-    shipped_records: bool = True,
-    output: PathLike | None = None,
-    seed: int = 0,
-    tolerance: float | None = None,
-    progress: bool = False,
-) -> Module:
+@_taking(BuildOptions)
+def build(options: BuildOptions) -> Module:
     """Like `tune`, with no search: use records where there are some, else the predicted best."""
-    return _compile(locals() | {"rpc": None}, None)
+    return _compile(options)
 
 
-def _compile(arguments: Mapping[str, Any], budget: Budget | None) -> Module:
-    keywords = {name: arguments[name] for name in KEYWORDS}
-    request = make_request(arguments["model"], arguments["example_inputs"], budget, **keywords)
-    reporter = Reporter(arguments["progress"])
-    outcome = compile_model(request, reporter)
+def _compile(options: BuildOptions) -> Module:
+    reporter = Reporter(options.progress)
+    outcome = compile_model(make_request(options), reporter)
     for note in outcome.notes:
         reporter.stage(f"note: {note}")
     for caution in outcome.cautions:
-        warnings.warn(caution, stacklevel=3)
+        warnings.warn(caution, stacklevel=4)
     if outcome.search.was_interrupted:
         raise KeyboardInterrupt
     return outcome.module

@@ -12,12 +12,13 @@ from tvm import relax, te, tirx
 
 from fusetune.core.arrays import Array, stored_dtype
 from fusetune.core.manifest import Check, TensorSpec
+from fusetune.core.provenance import Provenance
 from fusetune.frontends.algebra.halves import round_before_jumps
 from fusetune.frontends.algebra.index_ranges import example_ranges, settle_inputs
 from fusetune.frontends.algebra.lengths import filled, packed
 from fusetune.frontends.algebra.shapes import concat
 from fusetune.frontends.algebra.tensor import Tensor, emit_kernel
-from fusetune.frontends.algebra.trace import CURRENT, Trace, translating
+from fusetune.frontends.algebra.trace import CURRENT, Layer, Trace, translating
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,9 @@ class Traced:
     checks: tuple[Check, ...]
     widened: bool
     weights: Mapping[str, Array]
-    layers: Sequence[tuple[Array, int | None]]
+    layers: Sequence[Layer]
+    provenance: Mapping[Any, Provenance]
+    """By the constants of `module`."""
 
     @property
     def outputs(self) -> int:
@@ -89,6 +92,7 @@ def trace_graph(
         trace.widened,
         trace.weights,
         trace.layers,
+        {constant: Provenance(names) for constant, names in trace.names.items()},
     )
 
 

@@ -21,6 +21,7 @@ from fusetune.frontends.algebra.tensor import (
     Tensor,
     arrays_of,
     check_shape,
+    derived,
     emit,
     emit_kernel,
 )
@@ -78,7 +79,7 @@ def look_up(table: Tensor, indices: Tensor, axis: int, mode: str) -> Tensor:
             stop = int(flat[-1]) + step
             return table.slice(axis, int(flat[0]), None if stop < 0 else stop, step).reshape(shape)
         if table.array is not None:
-            return Tensor(table.array.take(flat, axis).reshape(shape))
+            return derived(table.array.take(flat, axis).reshape(shape), [table])
         indices, mode = Tensor(flat.reshape(indices.shape)), "clip"
     # TVM computes with the axis's length in the indices' type.
     indices = indices if indices.dtype in ("int32", "int64") else indices.astype("int64")

@@ -10,7 +10,7 @@ from tvm import relax
 
 from fusetune.frontends.algebra.indexing import take
 from fusetune.frontends.algebra.reductions import reduce
-from fusetune.frontends.algebra.tensor import Tensor, arrays_of, emit, layer_result
+from fusetune.frontends.algebra.tensor import Tensor, arrays_of, derived, emit, layer_result
 
 Labels = Sequence[Hashable]
 Labelled = tuple[Tensor, Labels]
@@ -24,7 +24,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
         )
     result = emit(relax.op.matmul(a.expr, b.expr))
     if arrays := arrays_of([a, b]):
-        return Tensor(np.matmul(*arrays))
+        return derived(np.matmul(*arrays), [a, b])
     return layer_result(result, b, b.rank - 1) if b.rank > 1 and prod(b.shape[:-2]) == 1 else result
 
 

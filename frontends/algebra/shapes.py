@@ -9,7 +9,7 @@ import numpy as np
 from tvm import relax
 
 from fusetune.frontends.algebra.indexing import take
-from fusetune.frontends.algebra.tensor import Number, Tensor, arrays_of, check_shape, emit
+from fusetune.frontends.algebra.tensor import Number, Tensor, arrays_of, check_shape, derived, emit
 
 
 def unsqueeze(x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -49,7 +49,7 @@ def concat(pieces: Sequence[Tensor], axis: int) -> Tensor:
     if len(pieces) == 1:
         return first
     if arrays := arrays_of(pieces):
-        return Tensor(np.concatenate(arrays, axis))
+        return derived(np.concatenate(arrays, axis), pieces)
     return emit(relax.op.concat([each.expr for each in pieces], axis))
 
 

@@ -15,10 +15,11 @@ import tvm
 from tvm import relax
 
 from fusetune.core.arrays import DTYPES, Array, as_stored
+from fusetune.core.provenance import joined_names
 from fusetune.core.view import Shape
 from fusetune.frontends.algebra import bfloat16
 from fusetune.frontends.algebra.live import MIXES, Live, follow
-from fusetune.frontends.algebra.trace import CURRENT
+from fusetune.frontends.algebra.trace import CURRENT, Layer
 
 MOST_ELEMENTS = 2**32
 MOST_AXES = 32
@@ -42,12 +43,15 @@ class Tensor:
     `origin` is a model input's number with the position in it of each element, and `below` is a
     bound that the values, none negative, cannot reach.
 
+    A constant's `names` are those of the source's weights that it was computed from.
+
     A tensor of bfloat16 is only ever an input or an output, and is uint16 to Relax.
     """
 
     origin: tuple[int, Array] | None = None
     below: int | None = None
     is_layer_result = False
+    names: tuple[str, ...] = ()
 
     def __init__(self, value: Any) -> None:
         """Take a Relax value, or anything that NumPy makes an array of."""
@@ -72,7 +76,15 @@ class Tensor:
         if self.dtype not in DTYPES:
             raise ValueError(f"tensors of {self.dtype} are not supported")
         # relax.const would narrow a 64-bit array to 32 bits.
-        return relax.const(tvm.runtime.tensor(as_stored(np.asarray(self.array, order="C"))))
+        constant = relax.const(tvm.runtime.tensor(as_stored(np.asarray(self.array, order="C"))))
+        if self.names:
+            CURRENT.get().names[constant] = self.names
+        return constant
+
+    def named(self, *names: str) -> Tensor:
+        """Give a new constant its names."""
+        self.names = names
+        return self
 
     @property
     def live(self) -> Live | None:
@@ -120,7 +132,7 @@ class Tensor:
     def rearranged(self, numpy: Callable[[Array], Array], op: Callable[[Any], Any]) -> Tensor:
         """Apply an operator that only moves elements, given for NumPy and for Relax."""
         if self.array is not None:
-            return Tensor(numpy(self.array))
+            return derived(numpy(self.array), [self])
         result = emit(op(self.expr))
         result.origin = self.origin and (self.origin[0], numpy(self.origin[1]))
         result.below = self.below
@@ -131,7 +143,7 @@ class Tensor:
             return self
         if self.array is not None:
             with np.errstate(all="ignore"):
-                return Tensor(self.array.astype(dtype))
+                return derived(self.array.astype(dtype), [self])
         if dtype not in DTYPES:
             raise ValueError(f"tensors of {dtype} are not supported")
         if self.dtype == "bfloat16":
@@ -218,10 +230,10 @@ class Tensor:
 
     def __add__(self, other: Tensor | Number) -> Tensor:
         for result, bias in ((self, other), (other, self)):
-            array = bias.array if isinstance(bias, Tensor) else None
-            follows_layer = isinstance(result, Tensor) and result.is_layer_result
-            if follows_layer and array is not None and array.size in array.shape:
-                CURRENT.get().layers.append((array, None))
+            if not (isinstance(result, Tensor) and isinstance(bias, Tensor)):
+                continue
+            if result.is_layer_result and bias.array is not None and bias.size in bias.shape:
+                CURRENT.get().layers.append(Layer(bias.array, bias.expr, None))
         return combine(np.add, relax.op.add, self, other)
 
     def __sub__(self, other: Tensor | Number) -> Tensor:
@@ -249,6 +261,11 @@ class Requirement:
     subject: str
 
 
+def derived(array: Array, sources: Sequence[Tensor]) -> Tensor:
+    """Return a constant that was computed from others."""
+    return Tensor(array).named(*joined_names(each.names for each in sources))
+
+
 def emit(call: Any, *, is_elementwise: bool = False) -> Tensor:
     return Tensor(_bind(call, is_elementwise))
 
@@ -269,7 +286,7 @@ def _bind(call: Any, is_elementwise: bool = False) -> Any:
 def layer_result(result: Tensor, weights: Tensor, channels: int) -> Tensor:
     """Note a layer's weights, if they are constant, with their axis of output channels."""
     if weights.array is not None and result.array is None:
-        CURRENT.get().layers.append((weights.array, channels))
+        CURRENT.get().layers.append(Layer(weights.array, weights.expr, channels))
         result.is_layer_result = True
     return result
 
@@ -319,7 +336,8 @@ def combine(
         return emit(op(*(each.expr for each in tensors)))
     with np.errstate(all="ignore"):
         result = np.asarray(numpy(*arrays))
-    return Tensor(result if result.dtype == bool else result.astype(first.dtype, copy=False))
+    typed = result if result.dtype == bool else result.astype(first.dtype, copy=False)
+    return derived(typed, tensors)
 
 
 def known(value: Any, what: str) -> Array:

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 from tvm import relax
@@ -13,6 +14,18 @@ from tvm import relax
 from fusetune.core.arrays import Array
 from fusetune.core.errors import FusetuneError, summarize
 from fusetune.frontends.algebra.live import Live
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A layer's weights or its bias, as the source holds them and as a `constant` of Relax.
+
+    `channels` is the weights' axis of output channels, and None for a bias.
+    """
+
+    array: Array
+    constant: Any
+    channels: int | None
 
 
 class Trace:
@@ -26,8 +39,9 @@ class Trace:
         self.label = "the model"
         self.weights: dict[str, Array] = {}
         """The source's own, by name."""
-        self.layers: list[tuple[Array, int | None]] = []
-        """Each layer's weights, with their axis of output channels. A bias has None."""
+        self.layers: list[Layer] = []
+        self.names: dict[Any, tuple[str, ...]] = {}
+        """For each constant of Relax, the source's weights that it was computed from."""
         self.widened = False
         """Whether something that the source computes in half precision is computed in float32."""
         self.halves: dict[Any, str] = {}

@@ -10,14 +10,14 @@ import onnx
 
 from fusetune.frontends.algebra import elementwise as el
 from fusetune.frontends.algebra import norms
-from fusetune.frontends.algebra.attention import attend, share_heads
+from fusetune.frontends.algebra.attention import attend, attend_in_stages, share_heads
 from fusetune.frontends.algebra.converters import Converter
 from fusetune.frontends.algebra.pools import sum_pool
 from fusetune.frontends.algebra.reductions import reduce
 from fusetune.frontends.algebra.shapes import along, concat, pad, repeat
 from fusetune.frontends.algebra.tensor import Tensor
 from fusetune.frontends.algebra.windows import Window
-from fusetune.frontends.onnx.node import dtype_name
+from fusetune.frontends.onnx.node import Node, dtype_name
 
 
 def _stashed(x: Tensor, code: int | None) -> Tensor:
@@ -115,6 +115,7 @@ def _attention(
     past_value: Tensor | None = None,
     lengths: Tensor | None = None,
     *,
+    node: Node,
     is_causal: int = 0,
     kv_num_heads: int | None = None,
     left_window_size: int = -1,
@@ -147,11 +148,14 @@ def _attention(
 
     shared = (q, share_heads(k, heads), share_heads(v, heads))
     wide_q, wide_k, wide_v = (_stashed(x, softmax_precision) for x in shared)
-    attended = attend(wide_q, wide_k, wide_v, masks, scale, softcap)
-    result = attended.result.astype(q.dtype)
+    operands, scores = (wide_q, wide_k, wide_v, masks, scale, softcap), []
+    if node.gives(3):
+        attended = attend_in_stages(*operands)
+        scores = [attended.stages[qk_matmul_output_mode].astype(q.dtype)]
+    result = (attended.result if scores else attend(*operands)).astype(q.dtype)
     if query.rank == 3:
         result = result.move(1, 2).reshape([*query.shape[:2], -1])
-    return result, k, v, attended.stages[qk_matmul_output_mode].astype(q.dtype)
+    return result, k, v, *scores
 
 
 CONVERTERS: dict[str, Converter] = {

@@ -66,7 +66,7 @@ def _attend(
             unpadded, causal = el.both(unpadded, causal), None
         masks.append(el.where(unpadded, q.like(0), filter_value))
     masks += [causal] if causal and queries > 1 else []
-    return _merged(attend(q, k, v, masks, scale or None).result)
+    return _merged(attend(q, k, v, masks, scale or None))
 
 
 def _attention(
@@ -211,7 +211,7 @@ def _group_query_attention(
     if local_window_size >= 0:
         visible = el.both(visible, el.greater(columns, rows - local_window_size))
     shared = share_heads(k, num_heads), share_heads(v, num_heads)
-    return _merged(attend(q, *shared, [visible], scale or None, softcap).result), k, v
+    return _merged(attend(q, *shared, [visible], scale or None, softcap)), k, v
 
 
 CONVERTERS: dict[str, Converter] = {

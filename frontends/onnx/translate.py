@@ -142,7 +142,7 @@ def _run_graph(
     for weight in (*graph.initializer, *graph.sparse_initializer):
         name = weight.name if isinstance(weight, onnx.TensorProto) else weight.values.name
         with translating(f"the initializer {name!r}"):
-            values[name] = constant(weight)
+            values[name] = constant(weight).named(name)
         if isinstance(weight, onnx.TensorProto) and named is not None:
             CURRENT.get().weights[name] = values[name].array
     values.update(zip((each.name for each in graph.input), operands, strict=False))

@@ -44,7 +44,7 @@ def import_relay(path: Path, given: Given) -> list[Model]:
     def models(changed: Mapping[str, Array]) -> list[Model]:
         def translation(tensors: list[Tensor]) -> list[Tensor]:
             CURRENT.get().weights = values | dict(changed)
-            named = {name: Tensor(each) for name, each in CURRENT.get().weights.items()}
+            named = {name: Tensor(each).named(name) for name, each in CURRENT.get().weights.items()}
             named |= dict(zip(inputs, tensors, strict=True))
             return translate(program, [named[name] for name in params], named)
 

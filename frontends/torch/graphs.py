@@ -44,7 +44,8 @@ def import_graph(source: AtenGraph, given: Given) -> list[Model]:
             if weight.dtype == torch.float32:
                 CURRENT.get().weights[node.name] = from_torch(weight)
         inputs = dict(zip(source.inputs, tensors, strict=True))
-        return translate_graph(source.graph, source.constants, inputs, source.results)
+        names = {node: node.name for node in source.constants}
+        return translate_graph(source.graph, source.constants, inputs, source.results, names)
 
     def reference(inputs: Mapping[str, Array]) -> list[Array]:
         tensors = [to_torch(np.array(inputs[spec.name])) for spec in sizing.inputs]

@@ -223,7 +223,7 @@ def _attention(
     if enable_gqa:
         key, value = (share_heads(each, query.shape[-3]) for each in (key, value))
     masks = [Tensor(np.tri(query.shape[-2], key.shape[-2], dtype=bool))] if is_causal else []
-    return attend(query, key, value, masks + ([attn_mask] if attn_mask else []), scale).result
+    return attend(query, key, value, masks + ([attn_mask] if attn_mask else []), scale)
 
 
 _NEAREST: dict[str, Converter] = {

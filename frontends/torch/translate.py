@@ -146,10 +146,11 @@ def translate(program: ExportedProgram, inputs: Sequence[Tensor]) -> list[Tensor
         if weight.dtype == torch.float32 and weight.is_cpu and weight.layout == torch.strided:
             CURRENT.get().weights[name] = weight.detach().numpy()
     weights = {**program.state_dict, **program.constants}
-    pairs = zip(program.graph.nodes, program.graph_signature.input_specs, strict=False)
+    pairs = list(zip(program.graph.nodes, program.graph_signature.input_specs, strict=False))
+    names = {node: spec.target.removeprefix(f"{WRAPPED}.") for node, spec in pairs if spec.target}
     fixed = {n: weights[s.target] if s.target else getattr(s.arg, "value", None) for n, s in pairs}
     given = dict(zip(input_nodes(program), inputs, strict=True))
-    return translate_graph(program.graph, fixed, given, _results(program))
+    return translate_graph(program.graph, fixed, given, _results(program), names)
 
 
 def translate_graph(
@@ -157,15 +158,17 @@ def translate_graph(
     fixed: Mapping[fx.Node, Any],
     inputs: Mapping[fx.Node, Tensor],
     results: Sequence[fx.Node],
+    names: Mapping[fx.Node, str],
 ) -> list[Tensor]:
     """Translate a functional graph of ATen operators, whose nodes have their `meta["val"]`.
 
-    `fixed` has the weights and the plain values of the placeholders that are not `inputs`.
+    `fixed` has the weights and the plain values of the placeholders that are not `inputs`, and
+    `names` has the weights' names.
     """
     calls = _needed(graph, results)
     _check_operators(calls, list(inputs))
     _check_results(results)
-    walk = Walk(fixed, inputs, watched_for_overflow(calls))
+    walk = Walk(fixed, inputs, watched_for_overflow(calls), names)
     for node in calls:
         try:
             with translating(f"{node.target} at node {_label(node)!r}"):

@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from fusetune.core.errors import data_dependent
+from fusetune.core.provenance import joined_names
 from fusetune.frontends.algebra.converters import convert
 from fusetune.frontends.algebra.elementwise import widened
 from fusetune.frontends.algebra.halves import read_by_a_jump, stored_as
@@ -28,6 +29,7 @@ class Walk:
     """A node's value is a `Tensor` or a `Complex` if it depends on an input, and else torch's own.
 
     An empty tensor depends on nothing. The results of the nodes in `watched` are rounded.
+    `names` has the source's name for each weight among the `fixed`.
     """
 
     def __init__(
@@ -35,8 +37,10 @@ class Walk:
         fixed: Mapping[fx.Node, Any],
         inputs: Mapping[fx.Node, Tensor],
         watched: Container[Any],
+        names: Mapping[fx.Node, str],
     ) -> None:
         self._values, self._watched = dict(fixed), watched
+        self._names: dict[fx.Node, tuple[str, ...]] = {node: (n,) for node, n in names.items()}
         self._variable: set[fx.Node] = set()
         self._constants: dict[int, tuple[torch.Tensor, Tensor | Complex]] = {}
         self._symbols = Symbols(inputs)
@@ -51,12 +55,16 @@ class Walk:
             return value
         # Tied weights are one tensor under two names.
         if id(value) not in self._constants:
-            self._constants[id(value)] = value, constant(value)
+            lifted = constant(value)
+            for part in [lifted] if isinstance(lifted, Tensor) else [lifted.real, lifted.imag]:
+                part.named(*self._names.get(node, ()))
+            self._constants[id(value)] = value, lifted
         return self._constants[id(value)][1]
 
     def run(self, node: fx.Node) -> None:
         if self._variable.isdisjoint(node.all_input_nodes):
             self._values[node] = self._in_torch(node)
+            self._names[node] = joined_names(self._names.get(n, ()) for n in node.all_input_nodes)
             self._symbols.learn(node.meta.get("val"), self._values[node])
         elif not self._kept_as_empty(node):
             self._values[node] = self._convert(node)

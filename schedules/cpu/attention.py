@@ -9,10 +9,11 @@ from math import gcd, inf
 from operator import add
 
 from tvm import tirx
+from tvm.tirx import PrimFunc
 
+from fusetune.core import families
 from fusetune.core.device import Cpu
 from fusetune.core.view import View, axis_offset, coalesce
-from fusetune.core.workload import Workload
 from fusetune.schedules import online_softmax
 from fusetune.schedules.cpu import loops
 from fusetune.schedules.cpu import register_tile as rt
@@ -30,7 +31,7 @@ from fusetune.schedules.statements import (
     parameter,
     when,
 )
-from fusetune.schedules.template import Estimate, Knobs, Program, Space, Template
+from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
 
 
 @dataclass(frozen=True)
@@ -64,10 +65,7 @@ class Attention(Template[Cpu]):
 
     name = "cpu.attention"
     revision = 2
-
-    @classmethod
-    def accepts(cls, workload: Workload) -> bool:
-        return workload.family == "attention"
+    computes = (families.Attention,)
 
     @cached_property
     def _size(self) -> tuple[int, int, int, int, int]:
@@ -97,7 +95,9 @@ class Attention(Template[Cpu]):
         products += rt.product_cycles((features, chunk, width), rows, vectors, chunk, device)
         softmax = vectors * ((12 + len(self.workload.prologue)) * chunk + features + 40)
         seen = (
-            keys if "causal" not in self.workload.params else min(keys, (keys + width + chunk) / 2)
+            keys
+            if self.workload.attributes(families.Attention).causal is None
+            else min(keys, (keys + width + chunk) / 2)
         )
         working_bytes = 4 * width * (depth + chunk + features)
         cycles = (products + softmax) * seen / chunk + width * (depth + features)
@@ -130,7 +130,10 @@ class Attention(Template[Cpu]):
         blocks = ceil_div(queries, knobs["vectors"] * self.device.lanes)
         return min(blocks, threads // gcd(batch, threads))
 
-    def emit(self, knobs: Knobs) -> Program:
+    def launches(self, knobs: Knobs) -> list[Launch]:
+        return [Launch((self._size[0], self._parts(knobs)))]
+
+    def emit(self, knobs: Knobs) -> PrimFunc:
         workload, lanes, parts = self.workload, self.device.lanes, self._parts(knobs)
         batches, queries, keys, depth, features = self._size
         width, blocks = knobs["vectors"] * lanes, ceil_div(queries, knobs["vectors"] * lanes)
@@ -158,7 +161,7 @@ class Attention(Template[Cpu]):
                             self._emit_mixing(knobs, block, v, factors, start, count)
                     self._emit_results(block, writer)
 
-        return Program(define(body), 1)
+        return define(body)
 
     def _emit_copy(self, source: Tensor, batch: Index) -> Tensor:
         """Return one head's [key, feature] close together, under any head's number."""

@@ -3,6 +3,10 @@
 from functools import cached_property
 from math import prod
 
+from tvm.tirx import PrimFunc
+
+from fusetune.core import families
+from fusetune.core.device import Cpu
 from fusetune.core.view import View
 from fusetune.core.workload import Workload
 from fusetune.schedules.cpu import loops
@@ -11,7 +15,7 @@ from fusetune.schedules.cpu.loops import Tensor
 from fusetune.schedules.cpu.writer import Writer
 from fusetune.schedules.matrices import as_pixels, channels_last, filter_matrices, patches
 from fusetune.schedules.statements import Buffer, define, let, parameter
-from fusetune.schedules.template import Knobs, Program
+from fusetune.schedules.template import Knobs, Launch
 from fusetune.schedules.windows import is_depthwise
 
 
@@ -24,14 +28,19 @@ class DirectConv(Gemm):
 
     name = "cpu.conv"
     revision = 2
+    computes = (families.Conv,)
 
     @classmethod
-    def accepts(cls, workload: Workload) -> bool:
-        return workload.family == "conv" and not is_depthwise(workload)
+    def accepts(cls, workload: Workload, device: Cpu) -> bool:
+        return not is_depthwise(workload)
+
+    @property
+    def _padding(self) -> tuple[tuple[int, int], ...]:
+        return self.workload.attributes(families.Conv).padding
 
     @cached_property
     def _padded(self) -> bool:
-        return any(any(pair) for pair in self.workload.params["padding"])
+        return any(any(pair) for pair in self._padding)
 
     @cached_property
     def _image(self) -> View:
@@ -39,7 +48,7 @@ class DirectConv(Gemm):
         view = channels_last(self.workload.operands[0].view)
         if not self._padded:
             return view
-        borders = [0, *map(sum, self.workload.params["padding"]), 0]
+        borders = [0, *map(sum, self._padding), 0]
         return View.dense([n + border for n, border in zip(view.shape, borders, strict=True)])
 
     @cached_property
@@ -50,7 +59,11 @@ class DirectConv(Gemm):
     def right(self) -> View:
         return filter_matrices(self.workload)
 
-    def emit(self, knobs: Knobs) -> Program:
+    def launches(self, knobs: Knobs) -> list[Launch]:
+        padding = [Launch(self._image.shape[:-2])] if self._padded else []
+        return [*padding, *super().launches(knobs)]
+
+    def emit(self, knobs: Knobs) -> PrimFunc:
         workload, (groups, _, _, filters), lanes = self.workload, self.size, self.device.lanes
 
         def body() -> None:
@@ -64,12 +77,12 @@ class DirectConv(Gemm):
                 knobs, image, packed, writer, lambda g, pixel, f: [pixel, g * filters + f]
             )
 
-        return Program(define(body), 1 + self._padded + (not workload.operands[1].constant))
+        return define(body)
 
     def _emit_padding(self, source: Tensor) -> Buffer:
         *outer, width, channels = self._image.shape
         target = Tensor(parameter(prod(self._image.shape)), self._image)
-        before = [0, *(pair[0] for pair in self.workload.params["padding"])]
+        before = [0, *(pair[0] for pair in self._padding)]
         with loops.parallel(*outer) as line, loops.serial(width) as column:
             pixel = [*line, column]
             inner = [index - shift for index, shift in zip(pixel, before, strict=True)]

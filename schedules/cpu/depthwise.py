@@ -7,6 +7,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from fusetune.core import families
+from fusetune.core.device import Cpu
 from fusetune.core.view import View
 from fusetune.core.workload import Workload
 from fusetune.schedules.cpu.loops import Tensor
@@ -22,9 +24,10 @@ class Depthwise(Window):
 
     name = "cpu.depthwise"
     revision = 2
+    computes = (families.Conv,)
 
     @classmethod
-    def accepts(cls, workload: Workload) -> bool:
+    def accepts(cls, workload: Workload, device: Cpu) -> bool:
         return is_depthwise(workload)
 
     @cached_property

@@ -3,15 +3,17 @@
 from functools import cached_property
 from math import prod
 
+from tvm.tirx import PrimFunc
+
+from fusetune.core import families
 from fusetune.core.device import Cpu
 from fusetune.core.view import View
-from fusetune.core.workload import Workload
 from fusetune.schedules.cpu import loops
 from fusetune.schedules.cpu import register_tile as rt
 from fusetune.schedules.cpu.loops import Tensor
 from fusetune.schedules.cpu.writer import Writer
 from fusetune.schedules.statements import ceil_div, define, parameter
-from fusetune.schedules.template import Estimate, Knobs, Program, Space, Template
+from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
 
 
 class Elementwise(Template[Cpu]):
@@ -23,10 +25,7 @@ class Elementwise(Template[Cpu]):
 
     name = "cpu.elementwise"
     revision = 1
-
-    @classmethod
-    def accepts(cls, workload: Workload) -> bool:
-        return workload.family == "elementwise"
+    computes = (families.Elementwise,)
 
     @cached_property
     def _row_axes(self) -> int:
@@ -58,20 +57,24 @@ class Elementwise(Template[Cpu]):
             {"rows": rows, "length": length, "balance": balance},
         )
 
-    def emit(self, knobs: Knobs) -> Program:
+    def launches(self, knobs: Knobs) -> list[Launch]:
+        rows, length = self._arrange(self.workload.output.view).shape
+        return [Launch((rows, ceil_div(length, knobs["span"])))]
+
+    def emit(self, knobs: Knobs) -> PrimFunc:
         workload, span = self.workload, knobs["span"]
-        first = workload.operands[0]
-        rows, length = self._arrange(workload.output.view).shape
+        first, (launch,) = workload.operands[0], self.launches(knobs)
+        _, length = self._arrange(workload.output.view).shape
         lanes = self.device.lanes if first.dtype == "float32" or workload.epilogue else 1
 
         def body() -> None:
             buffer = parameter(first.size, first.dtype)
             source = Tensor(buffer, self._arrange(first.view), lanes)
             writer = Writer.declare(workload, self._arrange, lanes)
-            with loops.parallel(rows, ceil_div(length, span)) as (row, number):
+            with loops.parallel(*launch.grid) as (row, number):
                 for size in loops.tile_sizes(number, length, span):
                     for start, count in loops.wide_tiles(size, lanes, writer.abreast):
                         indices = [row, number * span + start]
                         writer.write(indices, source.load(indices, count), count)
 
-        return Program(define(body), 1)
+        return define(body)

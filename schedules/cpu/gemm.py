@@ -17,7 +17,7 @@ from fusetune.schedules.cpu import register_tile as rt
 from fusetune.schedules.cpu.loops import LINE, Tensor
 from fusetune.schedules.cpu.writer import Writer
 from fusetune.schedules.statements import Buffer, Index, ceil_div, let, parameter, when
-from fusetune.schedules.template import Estimate, Knobs, Space, Template
+from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
 
 Place = Callable[[Index, Index, Index], Sequence[Index]]
 """From (batch, row, column) to the writer's indices."""
@@ -145,6 +145,12 @@ class Gemm(Template[Cpu]):
         batch, _, depth, columns = self.size
         width = knobs["vectors"] * self.device.lanes
         return batch * ceil_div(columns, width) * depth * width
+
+    def launches(self, knobs: Knobs) -> list[Launch]:
+        batches, _, _, columns = self.size
+        panels = ceil_div(columns, knobs["vectors"] * self.device.lanes)
+        packing = [] if self.workload.operands[1].constant else [Launch((batches, panels))]
+        return [*packing, Launch((batches, knobs["blocks"], panels))]
 
     def declare_right(self, knobs: Knobs) -> Buffer:
         operand = self.workload.operands[1]

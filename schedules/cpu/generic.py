@@ -6,10 +6,11 @@ from contextlib import suppress
 from math import prod
 
 from tvm import s_tir, tirx
+from tvm.tirx import PrimFunc
 
 from fusetune.core.device import Cpu
-from fusetune.core.workload import Workload
 from fusetune.schedules.cpu import register_tile as rt
+from fusetune.schedules.from_body import FromBody
 from fusetune.schedules.generic_blocks import (
     Block,
     final_reduction,
@@ -18,13 +19,13 @@ from fusetune.schedules.generic_blocks import (
     loops_by_kind,
 )
 from fusetune.schedules.generic_body import with_maps
-from fusetune.schedules.template import Estimate, Knobs, Program, Space, Template
+from fusetune.schedules.template import Estimate, Knobs, Launch, Space
 
 _THREADS_PAY_FROM = 2048
 """Iterations below which starting the threads costs more than they save."""
 
 
-class Generic(Template[Cpu]):
+class Generic(FromBody[Cpu]):
     """Inlines the maps and the producers that are read once. Each block that remains becomes
 
     parallel for outer spatial axes:
@@ -37,10 +38,6 @@ class Generic(Template[Cpu]):
 
     name = "cpu.generic"
     revision = 1
-
-    @classmethod
-    def accepts(cls, workload: Workload) -> bool:
-        return workload.family == "generic"
 
     def define_space(self) -> Space:
         lanes = sorted({1, 4, self.device.lanes})
@@ -56,18 +53,23 @@ class Generic(Template[Cpu]):
             {"elements": elements, "inputs": len(self.workload.inputs)},
         )
 
-    def emit(self, knobs: Knobs) -> Program:
+    def schedule_body(self, knobs: Knobs) -> tuple[PrimFunc, list[Launch]]:
         schedule, blocks = inlined(with_maps(self.workload, self.body))
-        reduction = final_reduction(schedule, blocks)
-        launches = len(blocks)
+        reduction, apart = final_reduction(schedule, blocks), list(blocks)
         for block in reversed(blocks):
             with suppress(s_tir.ScheduleError):
                 if block is reduction:
                     _sink(schedule, block, blocks[-1], knobs)
-                    launches -= 1
+                    apart = [each for each in blocks if each is not block]
                 else:
                     _tile(schedule, block, knobs, reduction if block is blocks[-1] else None)
-        return Program(schedule.mod["main"], max(1, launches))
+        launches = [Launch((_tasks(schedule, block),)) for block in apart]
+        return schedule.mod["main"], launches or [Launch((1,))]
+
+
+def _tasks(schedule: s_tir.Schedule, block: Block) -> int:
+    nest = map(schedule.get, schedule.get_loops(block))
+    return prod(int(loop.extent) for loop in nest if loop.kind == tirx.ForKind.PARALLEL)
 
 
 def _is_one_store(schedule: s_tir.Schedule, block: Block) -> bool:

@@ -15,7 +15,7 @@ from fusetune.schedules.cpu.loops import integer
 from fusetune.schedules.cpu.matmul import Matmul
 from fusetune.schedules.cpu.rows import Rows
 from fusetune.schedules.grouped import Grouped
-from fusetune.schedules.template import Knobs
+from fusetune.schedules.template import Launch
 
 _TASKS_TO_SHARE = 8
 """A part with this many tasks for each thread is shared out evenly."""
@@ -32,17 +32,17 @@ class _CpuGrouped(Grouped[Cpu]):
     revision = 2
     launch_seconds = rt.LAUNCH_CYCLES * rt.SECONDS_PER_CYCLE
 
-    def launch_shape(self, knobs: Knobs) -> int:
-        return 0
+    def joined_launch(self, parts: Sequence[Launch]) -> Launch:
+        return Launch((self.device.threads,))
 
-    def join(self, knobs: Knobs, bodies: Sequence[Any], seconds: Sequence[float]) -> Any:
+    def join(self, parts: Sequence[Launch], bodies: Sequence[Any], seconds: Sequence[float]) -> Any:
         count, thread = self.device.threads, tirx.Var("thread", "int64")
-        is_even = all(int(loop.extent) >= _TASKS_TO_SHARE * count for loop in bodies)
+        is_even = all(part.blocks >= _TASKS_TO_SHARE * count for part in parts)
         weights = [max(1, round(4096 * each / sum(seconds))) for each in seconds]
         starts, shares = list(accumulate(weights, initial=0)), []
-        for loop, start, weight in zip(bodies, starts, weights, strict=False):
+        for part, loop, start, weight in zip(parts, bodies, starts, weights, strict=False):
             assert loop.kind == tirx.ForKind.PARALLEL
-            tasks, bounds = int(loop.extent), []
+            tasks, bounds = part.blocks, []
             for number in (thread, thread + 1):
                 done = tirx.min(tirx.max(number * starts[-1] // count - start, 0), weight)
                 bounds.append(

@@ -2,13 +2,15 @@
 
 from functools import cached_property
 
+from tvm.tirx import PrimFunc
+
+from fusetune.core import families
 from fusetune.core.view import View
-from fusetune.core.workload import Workload
 from fusetune.schedules.cpu.gemm import Gemm
 from fusetune.schedules.cpu.writer import Writer
 from fusetune.schedules.matrices import as_matrices
 from fusetune.schedules.statements import define, parameter
-from fusetune.schedules.template import Knobs, Program
+from fusetune.schedules.template import Knobs
 
 
 class Matmul(Gemm):
@@ -16,10 +18,7 @@ class Matmul(Gemm):
 
     name = "cpu.matmul"
     revision = 2
-
-    @classmethod
-    def accepts(cls, workload: Workload) -> bool:
-        return workload.family == "matmul"
+    computes = (families.Matmul,)
 
     def _arrange(self, view: View) -> View:
         return as_matrices(self.workload, view)
@@ -32,11 +31,11 @@ class Matmul(Gemm):
     def right(self) -> View:
         return self._arrange(self.workload.operands[1].view)
 
-    def emit(self, knobs: Knobs) -> Program:
+    def emit(self, knobs: Knobs) -> PrimFunc:
         def body() -> None:
             left, right = parameter(self.workload.operands[0].size), self.declare_right(knobs)
             writer = Writer.declare(self.workload, self._arrange, self.device.lanes)
             packed = self.emit_panels(knobs, right)
             self.emit_product(knobs, left, packed, writer, lambda *indices: indices)
 
-        return Program(define(body), 1 + (not self.workload.operands[1].constant))
+        return define(body)

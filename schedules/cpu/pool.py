@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from math import inf
 
-from fusetune.core.workload import Workload
+from fusetune.core import families
 from fusetune.schedules.cpu import loops
 from fusetune.schedules.cpu.window import Window
 from fusetune.schedules.elementwise import maximum
@@ -17,14 +17,11 @@ class Pool(Window):
 
     name = "cpu.pool"
     revision = 2
-
-    @classmethod
-    def accepts(cls, workload: Workload) -> bool:
-        return workload.family == "pool"
+    computes = (families.Pool,)
 
     @cached_property
     def _is_max(self) -> bool:
-        return bool(self.workload.params["mode"] == "max")
+        return self.workload.attributes(families.Pool).is_max
 
     @property
     def identity(self) -> float:

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
+from tvm.tirx import PrimFunc
+
+from fusetune.core import families
 from fusetune.core.device import Cpu
 from fusetune.core.view import View
-from fusetune.core.workload import Workload
 from fusetune.schedules.cpu import loops
 from fusetune.schedules.cpu import register_tile as rt
 from fusetune.schedules.cpu.loops import Tensor
@@ -15,7 +17,7 @@ from fusetune.schedules.cpu.writer import FUNCTIONS, Writer
 from fusetune.schedules.elementwise import apply_steps
 from fusetune.schedules.row_operators import Reducer, RowOperator
 from fusetune.schedules.statements import Expr, Index, ceil_div, define, parameter
-from fusetune.schedules.template import Estimate, Knobs, Program, Space, Template
+from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
 
 
 class Rows(Template[Cpu]):
@@ -30,10 +32,7 @@ class Rows(Template[Cpu]):
 
     name = "cpu.rows"
     revision = 2
-
-    @classmethod
-    def accepts(cls, workload: Workload) -> bool:
-        return workload.family == "rows"
+    computes = (families.Rows,)
 
     @cached_property
     def _operator(self) -> RowOperator:
@@ -44,11 +43,11 @@ class Rows(Template[Cpu]):
 
     def estimate(self, knobs: Knobs) -> Estimate:
         operator, lanes, across = self._operator, self.device.lanes, knobs["across"]
-        tasks = ceil_div(operator.rows, lanes) if across else operator.rows
+        tasks = self.launches(knobs)[0].blocks
         vectors = operator.length if across else ceil_div(operator.length, lanes)
         gathering = 1 if operator.is_contiguous != bool(across) else lanes / 2
         ending = 2 * knobs["chains"] + (0 if across else 20)
-        each = operator.passes * (vectors * (2 * gathering + 4 / knobs["chains"]) + ending)
+        each = operator.family.passes * (vectors * (2 * gathering + 4 / knobs["chains"]) + ending)
         balance = rt.imbalance(tasks, self.device.threads)
         return Estimate(
             (tasks * each * balance / self.device.threads + rt.LAUNCH_CYCLES)
@@ -56,7 +55,11 @@ class Rows(Template[Cpu]):
             {"rows": operator.rows, "length": operator.length, "gathering": gathering},
         )
 
-    def emit(self, knobs: Knobs) -> Program:
+    def launches(self, knobs: Knobs) -> list[Launch]:
+        rows_in_a_task = self.device.lanes if knobs["across"] else 1
+        return [Launch((ceil_div(self._operator.rows, rows_in_a_task),))]
+
+    def emit(self, knobs: Knobs) -> PrimFunc:
         operator, lanes, across = self._operator, self.device.lanes, knobs["across"]
 
         def arrange(view: View) -> View:
@@ -68,15 +71,14 @@ class Rows(Template[Cpu]):
                 for each in self.workload.operands
             ]
             writer = Writer.declare(self.workload, arrange, lanes)
-            if across:
-                with loops.parallel(ceil_div(operator.rows, lanes)) as (number,):
+            with loops.parallel(*self.launches(knobs)[0].grid) as (number,):
+                if across:
                     for count in loops.tile_sizes(number, operator.rows, lanes):
                         self._emit_across(operands, writer, number * lanes, count, knobs["chains"])
-            else:
-                with loops.parallel(operator.rows) as (row,):
-                    self._emit_along(operands, writer, row, knobs["chains"])
+                else:
+                    self._emit_along(operands, writer, number, knobs["chains"])
 
-        return Program(define(body), 1)
+        return define(body)
 
     def _read(self, operands: Sequence[Tensor], at: Sequence[Index], count: int) -> list[Expr]:
         """Return the elements after the prologue, and then any scale and shift."""
@@ -99,8 +101,10 @@ class Rows(Template[Cpu]):
             return _fold(reducer, value, operator.length, chains, count)
 
         result = operator.emit(reduce, loops.keep, FUNCTIONS)
-        with loops.serial(operator.length if operator.keeps_length else 1) as index:
-            values = self._read(operands, [index, first], count) if operator.keeps_length else []
+        with loops.serial(operator.length if operator.family.keeps_length else 1) as index:
+            values = (
+                self._read(operands, [index, first], count) if operator.family.keeps_length else []
+            )
             writer.write([index, first], result(*values), count)
 
     def _emit_along(
@@ -108,7 +112,7 @@ class Rows(Template[Cpu]):
     ) -> None:
         operator, lanes = self._operator, self.device.lanes
         whole, rest = divmod(operator.length, lanes)
-        terms = loops.workspace(operator.length) if operator.op == "softmax" else None
+        terms = loops.workspace(operator.length) if operator.family.op == "softmax" else None
 
         def reduce(reducer: Reducer, term: Callable[[Expr], Expr]) -> Expr:
             def value(start: Index, count: int) -> Expr:
@@ -135,7 +139,7 @@ class Rows(Template[Cpu]):
             return total
 
         result = operator.emit(reduce, loops.keep, FUNCTIONS, from_terms=terms is not None)
-        if not operator.keeps_length:
+        if not operator.family.keeps_length:
             writer.write([row, 0], result(), 1)
             return
         for start, count in loops.wide_tiles(operator.length, lanes, writer.abreast):

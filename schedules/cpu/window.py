@@ -10,6 +10,8 @@ from functools import cached_property
 from itertools import groupby
 from math import prod
 
+from tvm.tirx import PrimFunc
+
 from fusetune.core.device import Cpu
 from fusetune.schedules.cpu import loops
 from fusetune.schedules.cpu import register_tile as rt
@@ -26,7 +28,7 @@ from fusetune.schedules.statements import (
     parameter,
     when,
 )
-from fusetune.schedules.template import Estimate, Knobs, Program, Space, Template
+from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
 from fusetune.schedules.windows import WindowAxis, window_axes
 
 _MOST_UNROLLED_TAPS = 7
@@ -115,7 +117,10 @@ class Window(Template[Cpu]):
             },
         )
 
-    def emit(self, knobs: Knobs) -> Program:
+    def launches(self, knobs: Knobs) -> list[Launch]:
+        return [Launch(tuple(self._tasks(knobs)))]
+
+    def emit(self, knobs: Knobs) -> PrimFunc:
         workload, lanes = self.workload, self.device.lanes
 
         def body() -> None:
@@ -133,7 +138,7 @@ class Window(Template[Cpu]):
                             result = self.finish(total, place[1:], count)
                             writer.write([*place, first + start], result, count)
 
-        return Program(define(body), 1)
+        return define(body)
 
     def operand_sizes(self) -> list[int]:
         return [operand.size for operand in self.workload.operands]

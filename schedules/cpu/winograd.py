@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from tvm.tirx import PrimFunc
 
+from fusetune.core import families
 from fusetune.core.device import Cpu
 from fusetune.core.workload import Workload
 from fusetune.schedules.cpu import loops
@@ -28,7 +30,7 @@ from fusetune.schedules.statements import (
     unravel,
     when,
 )
-from fusetune.schedules.template import Estimate, Knobs, Program, Space, Template
+from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
 
 
 @dataclass(frozen=True)
@@ -80,19 +82,18 @@ class Winograd(Template[Cpu]):
 
     name = "cpu.winograd"
     revision = 1
+    computes = (families.Conv,)
 
     @classmethod
-    def accepts(cls, workload: Workload) -> bool:
-        if workload.family != "conv":
-            return False
-        filters, params = workload.operands[1], workload.params
+    def accepts(cls, workload: Workload, device: Cpu) -> bool:
+        filters, conv = workload.operands[1], workload.attributes(families.Conv)
         return (
             filters.constant
             and filters.dtype == "float32"
             and filters.shape[2:] == (3, 3)
             and min(filters.shape[:2]) >= 8
-            and params["groups"] == 1
-            and {*params["strides"], *params["dilation"]} == {1}
+            and conv.groups == 1
+            and {*conv.strides, *conv.dilation} == {1}
         )
 
     def _plan(self, knobs: Knobs) -> _Plan:
@@ -193,7 +194,10 @@ class Winograd(Template[Cpu]):
         both_axes = np.kron(matrix, matrix)
         return np.stack([(both_axes @ panel.reshape(9, -1)).astype(np.float32) for panel in panels])
 
-    def emit(self, knobs: Knobs) -> Program:
+    def launches(self, knobs: Knobs) -> list[Launch]:
+        return [Launch((knobs["blocks"], knobs["groups"]))]
+
+    def emit(self, knobs: Knobs) -> PrimFunc:
         plan, operand = self._plan(knobs), self.workload.operands[0]
 
         def body() -> None:
@@ -213,13 +217,13 @@ class Winograd(Template[Cpu]):
                         for patch, slot in _patches(plan, *tiles):
                             self._write_patch(plan, products, writer, patch, slot, panel, size)
 
-        return Program(define(body), 1)
+        return define(body)
 
     def _read_patch(
         self, plan: _Plan, image: Tensor, patches: Buffer, patch: Index, slot: Index
     ) -> None:
         number, down, across = unravel(patch, plan.grid)
-        (top, _), (left, _) = self.workload.params["padding"]
+        (top, _), (left, _) = self.workload.attributes(families.Conv).padding
         for channel, lanes in loops.tiles(plan.channels, self.device.lanes):
 
             def read(y: Index, x: Index, channel: Index = channel, lanes: int = lanes) -> Expr:

@@ -2,38 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import partial
 
-from fusetune.core.view import View
-from fusetune.core.workload import Step, Workload, is_cheap_epilogue
+from fusetune.core.workload import is_cheap_epilogue
 from fusetune.schedules.cpu import loops
 from fusetune.schedules.cpu.loops import Tensor
 from fusetune.schedules.elementwise import Functions, apply_steps
-from fusetune.schedules.statements import Expr, Index, parameter
+from fusetune.schedules.statements import Expr, Index
 from fusetune.schedules.transcendental import erf, exp, normal_cdf, tanh
+from fusetune.schedules.writing import Writing
 
 FUNCTIONS = Functions(*(partial(each, let=loops.keep) for each in (exp, erf, tanh, normal_cdf)))
 
 
-@dataclass(frozen=True)
-class Writer:
-    extras: tuple[Tensor, ...]
-    outputs: tuple[Tensor, ...]
-    epilogue: tuple[Step, ...]
-
-    @staticmethod
-    def declare(workload: Workload, arrange: Callable[[View], View], grain: int) -> Writer:
-        """Declare the extras and the outputs as the function's next arguments.
-
-        `arrange` regroups the output's axes into those that the template loops over.
-        """
-        extras, outputs = (
-            tuple(Tensor(parameter(o.size, o.dtype), arrange(o.view), grain) for o in operands)
-            for operands in (workload.extras, workload.outputs)
-        )
-        return Writer(extras, outputs, workload.epilogue)
+class Writer(Writing[Tensor]):
+    tensor = Tensor
 
     def turned(self, lanes: int) -> Writer | None:
         """Return the writer with its last two axes swapped, if only then its vectors are plain."""

@@ -10,12 +10,14 @@ from itertools import accumulate
 from math import inf, prod
 
 from tvm import tirx
+from tvm.tirx import PrimFunc
 
+from fusetune.core import families
 from fusetune.core.device import Gpu
 from fusetune.core.workload import Workload
 from fusetune.schedules import online_softmax
 from fusetune.schedules.cuda import instructions, occupancy, threads
-from fusetune.schedules.cuda.occupancy import MEMORY_CYCLES, SCHEDULERS, Launch
+from fusetune.schedules.cuda.occupancy import MEMORY_CYCLES, SCHEDULERS, LaunchCost
 from fusetune.schedules.cuda.product import Factor
 from fusetune.schedules.cuda.staging import SharedTile, Stager, Staging
 from fusetune.schedules.cuda.team import Teams
@@ -33,7 +35,7 @@ from fusetune.schedules.statements import (
     parameter,
     unravel,
 )
-from fusetune.schedules.template import Estimate, Knobs, Program, Space, Template
+from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
 
 _NARROWEST = 16
 _Q, _K, _V, _WEIGHTS = range(4)
@@ -71,10 +73,7 @@ class Attention(Template[Gpu]):
 
     name = "cuda.attention"
     revision = 1
-
-    @classmethod
-    def accepts(cls, workload: Workload) -> bool:
-        return workload.family == "attention"
+    computes = (families.Attention,)
 
     @cached_property
     def _factors(self) -> list[Factor]:
@@ -91,9 +90,9 @@ class Attention(Template[Gpu]):
         )
         scoring: WarpProduct = CoreProduct(rows, keys, 8)
         mixing: WarpProduct = CoreProduct(rows, features, 8)
-        if self.workload.precision == "fp16":
-            scoring = TensorProduct(rows, keys, 4, (q.along_depth, k.along_depth))
-            mixing = TensorProduct(rows, features, 4, (True, v.along_depth))
+        if (precision := self.workload.precision).on_tensor_cores:
+            scoring = TensorProduct(rows, keys, 4, precision.dtype, (q.along_depth, k.along_depth))
+            mixing = TensorProduct(rows, features, 4, precision.dtype, (True, v.along_depth))
         height = rows * knobs["warps"]
         tiles = (
             scoring.shared_tile(0, height, depth),
@@ -107,7 +106,7 @@ class Attention(Template[Gpu]):
 
     def define_space(self) -> Space:
         queries, keys = (factor.view.shape[1] for factor in self._factors[:2])
-        heights = [16, 32] if self.workload.precision == "fp16" else [8, 16, 32]
+        heights = [16, 32] if self.workload.precision.on_tensor_cores else [8, 16, 32]
 
         def rule(knobs: Knobs) -> bool:
             plan = self._plan(knobs)
@@ -122,7 +121,8 @@ class Attention(Template[Gpu]):
         plan, keys, warps = self._plan(knobs), knobs["keys"], knobs["warps"]
         _, key_tile, value_tile, _ = plan.tiles
         chunks = ceil_div(self._factors[1].view.shape[1], keys)
-        chunks = ceil_div(chunks, 1 + ("causal" in self.workload.params))
+        if self.workload.attributes(families.Attention).causal is not None:
+            chunks = ceil_div(chunks, 2)
         (_, *scoring), (_, *mixing) = (w.costs(self.device) for w in (plan.scoring, plan.mixing))
         cycles, traffic = (
             a * key_tile.depth + b * keys for a, b in zip(scoring, mixing, strict=True)
@@ -132,7 +132,7 @@ class Attention(Template[Gpu]):
         cycles += 40 * plan.scoring.thread_rows + staged / plan.threads
         blocks, height = prod(plan.grid), plan.tiles[_Q].outer
         work = 2 * blocks * height * chunks * keys * (key_tile.depth + value_tile.outer)
-        return Launch(
+        return LaunchCost(
             blocks=blocks,
             threads=plan.threads,
             registers=plan.registers,
@@ -145,7 +145,11 @@ class Attention(Template[Gpu]):
             useful=min(1, self.workload.flops / work),
         ).estimate(self.device, chunks=chunks, depth=key_tile.depth)
 
-    def emit(self, knobs: Knobs) -> Program:
+    def launches(self, knobs: Knobs) -> list[Launch]:
+        plan = self._plan(knobs)
+        return [Launch(plan.grid, plan.threads)]
+
+    def emit(self, knobs: Knobs) -> PrimFunc:
         workload, plan, keys = self.workload, self._plan(knobs), knobs["keys"]
         scoring, mixing, height = plan.scoring, plan.mixing, plan.tiles[_Q].outer
         *starts, size = accumulate((tile.size for tile in plan.tiles), initial=0)
@@ -155,7 +159,7 @@ class Attention(Template[Gpu]):
             sources = [parameter(each.size, each.dtype) for each in self._factors]
             masks = [Tensor.declare(each, lambda view: view) for each in workload.operands[3:]]
             writer = Writer.declare(workload, lambda view: view)
-            with threads.launch(plan.grid, plan.threads) as ((batch, number), thread):
+            with threads.launch(*self.launches(knobs)) as ((batch, number), thread):
                 memory, top = threads.shared(size, plan.tiles[_Q].dtype), let(number * height)
                 warp, lane = unravel(thread, [knobs["warps"], WARP])
 
@@ -188,7 +192,7 @@ class Attention(Template[Gpu]):
                     threads.barrier()
                 rows.write(writer)
 
-        return Program(define(body), 1)
+        return define(body)
 
 
 class _Rows:

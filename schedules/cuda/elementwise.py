@@ -5,15 +5,17 @@ from __future__ import annotations
 from functools import cached_property
 from math import prod
 
+from tvm.tirx import PrimFunc
+
+from fusetune.core import families
 from fusetune.core.device import Gpu
 from fusetune.core.view import View
-from fusetune.core.workload import Workload
 from fusetune.schedules.cuda import threads
-from fusetune.schedules.cuda.occupancy import MEMORY_CYCLES, SCHEDULERS, SECTOR_BYTES, Launch
+from fusetune.schedules.cuda.occupancy import MEMORY_CYCLES, SCHEDULERS, SECTOR_BYTES, LaunchCost
 from fusetune.schedules.cuda.tensor import Tensor, Writer, item_bytes
 from fusetune.schedules.cuda.threads import WARP
 from fusetune.schedules.statements import ceil_div, define, let
-from fusetune.schedules.template import Estimate, Knobs, Program, Space, Template
+from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
 
 
 class Elementwise(Template[Gpu]):
@@ -21,10 +23,7 @@ class Elementwise(Template[Gpu]):
 
     name = "cuda.elementwise"
     revision = 1
-
-    @classmethod
-    def accepts(cls, workload: Workload) -> bool:
-        return workload.family == "elementwise"
+    computes = (families.Elementwise,)
 
     def _arrange(self, view: View) -> View:
         return view.permute(self.workload.output.view.order).merge(len(view.axes))
@@ -48,7 +47,7 @@ class Elementwise(Template[Gpu]):
             min(SECTOR_BYTES, size * abs(stride) * max(1, run * size // 16))
             for stride, size in zip(strides, (item_bytes(o.dtype) for o in operands), strict=True)
         )
-        return Launch(
+        return LaunchCost(
             blocks=max(1, ceil_div(self._elements, knobs["threads"] * run)),
             threads=knobs["threads"],
             registers=16 + run * len(operands),
@@ -58,7 +57,11 @@ class Elementwise(Template[Gpu]):
             l2_traffic=self._elements * sectors,
         ).estimate(self.device)
 
-    def emit(self, knobs: Knobs) -> Program:
+    def launches(self, knobs: Knobs) -> list[Launch]:
+        runs = self._elements // knobs["run"]
+        return [threads.covering([runs], knobs["threads"])] if runs else []
+
+    def emit(self, knobs: Knobs) -> PrimFunc:
         run = knobs["run"]
 
         def body() -> None:
@@ -71,4 +74,4 @@ class Elementwise(Template[Gpu]):
                     at = [let(number * run)]
                     writer.write(at, run, source.load(at, run))
 
-        return Program(define(body), min(self._elements, 1))
+        return define(body)

@@ -10,11 +10,12 @@ from math import gcd, prod
 from typing import Any
 
 from numpy.typing import NDArray
+from tvm.tirx import PrimFunc
 
 from fusetune.core.device import Gpu
 from fusetune.core.view import View
 from fusetune.schedules.cuda import instructions, occupancy, threads
-from fusetune.schedules.cuda.occupancy import MEMORY_CYCLES, SCHEDULERS, Launch
+from fusetune.schedules.cuda.occupancy import MEMORY_CYCLES, SCHEDULERS, LaunchCost
 from fusetune.schedules.cuda.product import Product
 from fusetune.schedules.cuda.staging import Stager, Staging
 from fusetune.schedules.cuda.tensor import Run, Tensor, Writer, item_bytes
@@ -30,7 +31,7 @@ from fusetune.schedules.statements import (
     unravel,
     when,
 )
-from fusetune.schedules.template import Estimate, Knobs, Program, Space, Template
+from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
 
 _MOST_CHUNKS = 16
 _MOST_SPLIT_WAVES = 4
@@ -165,7 +166,7 @@ class Gemm(Template[Gpu]):
         partial_bytes = 4 * split * results * (split > 1)
         loaded = sum(side.tile.outer * side.factor.bytes_per_element for side in sides)
         steps = blocks * plan.steps
-        launch = Launch(
+        launch = LaunchCost(
             blocks=blocks,
             threads=plan.threads,
             registers=plan.registers,
@@ -190,7 +191,18 @@ class Gemm(Template[Gpu]):
             padded=product.left.padded is not None,
         )
 
-    def emit(self, knobs: Knobs) -> Program:
+    def launches(self, knobs: Knobs) -> list[Launch]:
+        plan = self._plan(knobs)
+        summing = [threads.covering(self._summed_runs, _SUMMING_THREADS)] * (knobs["split"] > 1)
+        return [Launch(plan.grid, plan.threads), *summing]
+
+    @property
+    def _summed_runs(self) -> list[int]:
+        """The parts of a split are added by a thread for each run of up to four columns."""
+        product = self.product
+        return [product.batch, product.rows, product.columns // gcd(product.columns, 4)]
+
+    def emit(self, knobs: Knobs) -> PrimFunc:
         product, plan, split = self.product, self._plan(knobs), knobs["split"]
         run = plan.warp.run
 
@@ -199,7 +211,7 @@ class Gemm(Template[Gpu]):
             if split > 1:
                 layout = View.dense([split, product.batch, product.rows, product.columns])
                 parts = Tensor(parameter(prod(layout.shape)), layout)
-            with threads.launch(plan.grid, plan.threads) as ((part, batch, *tile), thread):
+            with threads.launch(self.launches(knobs)[0]) as ((part, batch, *tile), thread):
                 top = let(tile[0] * plan.left.tile.outer)
                 first = let(tile[1] * plan.right.tile.outer)
                 down, across, lane = unravel(
@@ -228,7 +240,7 @@ class Gemm(Template[Gpu]):
             if split > 1:
                 self._emit_summing(parts, writer)
 
-        return Program(define(body), 1 + (split > 1))
+        return define(body)
 
     def _emit_pipeline(
         self,
@@ -295,9 +307,8 @@ class Gemm(Template[Gpu]):
         return sums
 
     def _emit_summing(self, parts: Tensor, writer: Writer) -> None:
-        split, batch, rows, columns = parts.view.shape
-        width = gcd(columns, 4)
-        with threads.one_thread_each([batch, rows, columns // width], _SUMMING_THREADS) as point:
+        split, width = parts.view.shape[0], self.product.columns // self._summed_runs[2]
+        with threads.one_thread_each(self._summed_runs, _SUMMING_THREADS) as point:
             at, total = [*point[:2], point[2] * width], threads.filled(width, 0.0)
             with threads.unrolled(split) as part:
                 values = parts.load([part, *at], width)

@@ -8,17 +8,20 @@ from math import prod
 from typing import Any
 
 from numpy.typing import NDArray
+from tvm.tirx import PrimFunc
 
+from fusetune.core import families
 from fusetune.core.device import Gpu
 from fusetune.core.workload import Workload
 from fusetune.schedules.cuda import threads
-from fusetune.schedules.cuda.occupancy import MEMORY_CYCLES, SCHEDULERS, Launch
-from fusetune.schedules.cuda.product import Product, is_product
+from fusetune.schedules.cuda.occupancy import MEMORY_CYCLES, SCHEDULERS, LaunchCost
+from fusetune.schedules.cuda.product import Product
 from fusetune.schedules.cuda.team import Teams
 from fusetune.schedules.cuda.tensor import Tensor, item_bytes
 from fusetune.schedules.cuda.threads import WARP
 from fusetune.schedules.statements import Expr, Index, ceil_div, define, let, when
-from fusetune.schedules.template import Estimate, Knobs, Program, Space, Template
+from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
+from fusetune.schedules.windows import is_depthwise
 
 _MOST_ROWS = 8
 
@@ -33,10 +36,11 @@ class Gemv(Template[Gpu]):
 
     name = "cuda.gemv"
     revision = 1
+    computes = (families.Matmul, families.Conv)
 
     @classmethod
-    def accepts(cls, workload: Workload) -> bool:
-        if not is_product(workload):
+    def accepts(cls, workload: Workload, device: Gpu) -> bool:
+        if is_depthwise(workload):
             return False
         product = Product(workload, pack_along_depth=True)
         return product.rows <= _MOST_ROWS and product.left.padded is None
@@ -89,7 +93,7 @@ class Gemv(Template[Gpu]):
         instructions += sums * teams.reduction_cycles // 10
         together = (teams.count if teams.interleaved else teams.size) * run
         waste = max(1, 64 / (together * item_bytes(product.right.dtype)))
-        return Launch(
+        return LaunchCost(
             blocks=blocks,
             threads=knobs["threads"],
             registers=20 + sums + (product.rows + knobs["columns"]) * run * knobs["unroll"] // 2,
@@ -100,14 +104,17 @@ class Gemv(Template[Gpu]):
             useful=self.workload.flops / (2 * blocks * knobs["threads"] * loads * sums * run),
         ).estimate(self.device, rows=product.rows, depth=product.depth, run=run)
 
-    def emit(self, knobs: Knobs) -> Program:
+    def launches(self, knobs: Knobs) -> list[Launch]:
+        return [Launch(tuple(self._grid(knobs)), knobs["threads"])]
+
+    def emit(self, knobs: Knobs) -> PrimFunc:
         product, teams, run = self._product, self._teams(knobs), self._run
         rows, columns, span = product.rows, knobs["columns"], teams.count * knobs["columns"]
 
         def body() -> None:
             *buffers, writer = product.declare()
             left, right = map(Tensor, buffers, (product.left.view, product.right.view))
-            with threads.launch(self._grid(knobs), knobs["threads"]) as ((batch, block), thread):
+            with threads.launch(*self.launches(knobs)) as ((batch, block), thread):
                 memory, (team, member) = teams.allocate(rows * columns), teams.place(thread)
                 sums = threads.filled(rows * columns, 0.0)
 
@@ -136,4 +143,4 @@ class Gemv(Template[Gpu]):
                     with threads.provided(exists), threads.unrolled(rows) as i:
                         product.write(writer, [batch, i, index], 1, lambda _: sums[j * rows + i])
 
-        return Program(define(body), 1)
+        return define(body)

@@ -6,19 +6,20 @@ from contextlib import suppress
 from math import prod
 
 from tvm import s_tir
+from tvm.tirx import PrimFunc
 
 from fusetune.core.device import Gpu
-from fusetune.core.workload import Workload
 from fusetune.schedules.cuda.launches import Launches
-from fusetune.schedules.cuda.occupancy import MEMORY_CYCLES, Launch
+from fusetune.schedules.cuda.occupancy import MEMORY_CYCLES, LaunchCost
 from fusetune.schedules.cuda.scratch import with_scratch_arguments
+from fusetune.schedules.from_body import FromBody
 from fusetune.schedules.generic_blocks import Block, final_reduction, inlined, loops_by_kind
 from fusetune.schedules.generic_body import with_maps
 from fusetune.schedules.statements import ceil_div
-from fusetune.schedules.template import Estimate, Knobs, Program, Space, Template
+from fusetune.schedules.template import Estimate, Knobs, Launch, Space
 
 
-class Generic(Template[Gpu]):
+class Generic(FromBody[Gpu]):
     """Inlines the maps and the producers that are read once. Each block that remains is a launch:
 
     thread for each point of the spatial axes:
@@ -30,10 +31,6 @@ class Generic(Template[Gpu]):
     name = "cuda.generic"
     revision = 1
 
-    @classmethod
-    def accepts(cls, workload: Workload) -> bool:
-        return workload.family == "generic"
-
     def define_space(self) -> Space:
         return Space({"threads": [64, 128, 256]})
 
@@ -43,7 +40,7 @@ class Generic(Template[Gpu]):
         read = [each for each in workload.inputs if not each.constant]
         work = max(1, sum(prod(each.shape) for each in read) / elements)
         traffic = sum(each.touched_bytes for each in (*read, *workload.outputs))
-        return Launch(
+        return LaunchCost(
             blocks=ceil_div(elements, knobs["threads"]),
             threads=knobs["threads"],
             registers=32,
@@ -53,7 +50,7 @@ class Generic(Template[Gpu]):
             l2_traffic=traffic,
         ).estimate(self.device, elements=elements, work=work)
 
-    def emit(self, knobs: Knobs) -> Program:
+    def schedule_body(self, knobs: Knobs) -> tuple[PrimFunc, list[Launch]]:
         schedule, blocks = inlined(with_maps(self.workload, self.body))
         reduction = final_reduction(schedule, blocks)
         for block in reversed(blocks):
@@ -67,7 +64,7 @@ class Generic(Template[Gpu]):
         function = schedule.mod["main"]
         launches = Launches(knobs["threads"])
         bound = function.with_body(launches.bind(function.body))
-        return Program(with_scratch_arguments(bound), launches.count)
+        return with_scratch_arguments(bound), launches.found
 
 
 def _bind_spatial_axes(schedule: s_tir.Schedule, block: Block, threads: int) -> None:

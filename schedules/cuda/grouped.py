@@ -20,7 +20,7 @@ from fusetune.schedules.cuda.occupancy import LAUNCH_SECONDS
 from fusetune.schedules.cuda.rows import Rows
 from fusetune.schedules.grouped import Grouped
 from fusetune.schedules.statements import define, when
-from fusetune.schedules.template import Knobs
+from fusetune.schedules.template import Launch
 
 
 class _CudaGrouped(Grouped[Gpu]):
@@ -32,26 +32,24 @@ class _CudaGrouped(Grouped[Gpu]):
     revision = 1
     launch_seconds = LAUNCH_SECONDS
 
-    def launch_shape(self, knobs: Knobs) -> int | None:
-        if "threads" in knobs:
-            return knobs["threads"]
-        return knobs["warps_down"] * knobs["warps_across"] if knobs["split"] == 1 else None
+    def joined_launch(self, parts: Sequence[Launch]) -> Launch:
+        return Launch((sum(part.blocks for part in parts),), parts[0].threads)
 
-    def join(self, knobs: Knobs, bodies: Sequence[Any], seconds: Sequence[float]) -> Any:
+    def join(self, parts: Sequence[Launch], bodies: Sequence[Any], seconds: Sequence[float]) -> Any:
         """Each body is a launch of blocks, around a launch of threads, around the program."""
         own: list[Any] = []
         tvm_ffi.structural_walk(
             list(bodies), (tirx.AllocBuffer, lambda each: own.append(each.buffer))
         )
         own = [buffer for buffer in own if buffer.scope() == "shared.dyn"]
-        *starts, total = accumulate((int(each.value) for each in bodies), initial=0)
+        starts = accumulate((part.blocks for part in parts[:-1]), initial=0)
 
         def body() -> None:
-            with threads.launch([total], int(bodies[0].body.value)) as ((block,), thread):
+            with threads.launch(self.joined_launch(parts)) as ((block,), thread):
                 size = max((int(buffer.ty.shape[0]) for buffer in own), default=0)
                 memory = threads.shared(size, str(own[0].ty.dtype)) if own else None
-                for start, blocks in zip(starts, bodies, strict=True):
-                    with when(threads.inside(block - start, int(blocks.value))):
+                for start, part, blocks in zip(starts, parts, bodies, strict=True):
+                    with when(threads.inside(block - start, part.blocks)):
                         number = tirx.Bind(blocks.node.var, block - start)
                         program = _without(blocks.body.body, own, memory)
                         statements = [number, tirx.Bind(blocks.body.node.var, thread), program]

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from math import prod
 from typing import Any
 
 import tvm_ffi
 from tvm import s_tir, tirx
 
 from fusetune.schedules.statements import Expr, ceil_div
+from fusetune.schedules.template import Launch
 
 Statement = Any
 
@@ -25,15 +27,28 @@ def is_launch(statement: Statement) -> bool:
     return isinstance(statement, tirx.For) and statement.kind == tirx.ForKind.THREAD_BINDING
 
 
+def described(nest: Statement) -> Launch:
+    """Read the blocks and the threads of a statement that holds a launch."""
+    statements: list[Statement] = []
+    tvm_ffi.structural_walk(nest, (tirx.Stmt, statements.append))
+    extents = {}
+    for each in filter(is_launch, statements):
+        is_loop = isinstance(each, tirx.For)
+        axis, extent = (each.thread_binding, each.extent) if is_loop else (each.node, each.value)
+        extents[str(axis.thread_tag)] = int(extent)
+    threads = prod(extents.pop(tag) for tag in list(extents) if tag.startswith("threadIdx"))
+    return Launch(tuple(extents.values()), threads)
+
+
 class Launches:
     """Each outermost parallel loop becomes a launch, and any other statement gets one thread.
 
-    `count` is the launches so far. A nest that had its own counts as one.
+    `found` holds the launches so far. A nest that had its own counts as one.
     """
 
     def __init__(self, threads: int) -> None:
         self._threads = threads
-        self.count = 0
+        self.found: list[Launch] = []
 
     def bind(self, statement: Statement) -> Statement:
         if isinstance(statement, tirx.SeqStmt):
@@ -41,11 +56,10 @@ class Launches:
         if isinstance(statement, s_tir.SBlockRealize) and not statement.block.iter_vars:
             return self._inside_block(statement)
         if _holds(statement, tirx.Stmt, is_launch):
-            self.count += 1
+            self.found.append(described(statement))
             return statement
         if not _holds(statement, tirx.BufferStore, lambda _: True):
             return statement
-        self.count += 1
         is_parallel = isinstance(statement, tirx.For) and statement.kind == tirx.ForKind.PARALLEL
         if not is_parallel or not isinstance(statement.extent, tirx.IntImm):
             return self._launch(1, lambda _: statement)
@@ -83,6 +97,7 @@ class Launches:
         ):
             axis = tirx.IterVar(None, variable, tirx.IterVar.ThreadIndex, tag)
             statement = tirx.For(variable, 0, extent, tirx.ForKind.THREAD_BINDING, statement, axis)
+        self.found.append(described(statement))
         return statement
 
 

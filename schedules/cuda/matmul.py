@@ -5,12 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
+from fusetune.core import families
+from fusetune.core.device import Gpu
+from fusetune.core.precision import NARROW
 from fusetune.core.workload import Workload
 from fusetune.schedules.cuda.gemm import Gemm
-from fusetune.schedules.cuda.product import Product, is_product
+from fusetune.schedules.cuda.product import Product
 from fusetune.schedules.cuda.threads import WARP
 from fusetune.schedules.cuda.warp_product import CoreProduct, TensorProduct, WarpProduct
 from fusetune.schedules.template import Knobs
+from fusetune.schedules.windows import is_depthwise
 
 
 class CoreGemm(Gemm):
@@ -18,10 +22,11 @@ class CoreGemm(Gemm):
 
     name = "cuda.gemm"
     revision = 1
+    computes = (families.Matmul, families.Conv)
 
     @classmethod
-    def accepts(cls, workload: Workload) -> bool:
-        return is_product(workload) and workload.precision == "fp32"
+    def accepts(cls, workload: Workload, device: Gpu) -> bool:
+        return not workload.precision.on_tensor_cores and not is_depthwise(workload)
 
     @cached_property
     def product(self) -> Product:
@@ -48,10 +53,11 @@ class TensorGemm(Gemm):
 
     name = "cuda.tensor_gemm"
     revision = 1
+    computes = (families.Matmul, families.Conv)
 
     @classmethod
-    def accepts(cls, workload: Workload) -> bool:
-        return is_product(workload) and workload.precision == "fp16"
+    def accepts(cls, workload: Workload, device: Gpu) -> bool:
+        return workload.precision.on_tensor_cores and not is_depthwise(workload)
 
     @cached_property
     def product(self) -> Product:
@@ -63,8 +69,13 @@ class TensorGemm(Gemm):
     def warp_product(self, knobs: Knobs) -> WarpProduct:
         columns, left, right = knobs["warp_columns"], self.product.left, self.product.right
         # Enough for a lane's columns to fill a 16-byte store. Only whole lines can be reordered.
-        joined = min(4 if self.workload.output.dtype == "float16" else 2, columns // 8)
+        joined = min(4 if self.workload.output.dtype in NARROW else 2, columns // 8)
         along_depth = left.along_depth, right.along_depth
         return TensorProduct(
-            knobs["warp_rows"], columns, 4, along_depth, joined if right.along_depth else 1
+            knobs["warp_rows"],
+            columns,
+            4,
+            self.workload.precision.dtype,
+            along_depth,
+            joined if right.along_depth else 1,
         )

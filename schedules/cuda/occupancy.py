@@ -38,7 +38,7 @@ def fits(gpu: Gpu, threads: int, registers: int, shared_bytes: int) -> bool:
 
 
 @dataclass(frozen=True)
-class Launch:
+class LaunchCost:
     """`busy_cycles` is how long one block keeps a multiprocessor's arithmetic busy, and
     `serial_cycles` how long it would take there alone. `useful` is the share of the work that is
     not padding. The traffic is in bytes, for the whole launch.

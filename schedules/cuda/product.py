@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fusetune.core.families import Conv
 from fusetune.core.view import View
 from fusetune.core.workload import Workload
 from fusetune.schedules import matrices
@@ -19,11 +20,7 @@ from fusetune.schedules.cuda.instructions import WIDEST_BYTES
 from fusetune.schedules.cuda.occupancy import SECTOR_BYTES
 from fusetune.schedules.cuda.tensor import Run, Writer, item_bytes, run_length
 from fusetune.schedules.statements import Buffer, Expr, Index, ceil_div, parameter, unravel
-from fusetune.schedules.windows import is_depthwise, window_axes
-
-
-def is_product(workload: Workload) -> bool:
-    return workload.family in ("matmul", "conv") and not is_depthwise(workload)
+from fusetune.schedules.windows import window_axes
 
 
 @dataclass(frozen=True)
@@ -88,19 +85,19 @@ class Product:
 
     def __init__(self, workload: Workload, *, pack_along_depth: bool) -> None:
         self._workload, self._pack_along_depth = workload, pack_along_depth
-        left, right = workload.operands
-        if workload.family == "matmul":
+        self._is_conv, (left, right) = isinstance(workload.family, Conv), workload.operands
+        if self._is_conv:
+            self.left, weights = self._patches(), matrices.filter_matrices(workload)
+        else:
             self.left = Factor(self._arrange(left.view), left.size, left.dtype)
             weights = self._arrange(right.view)
-        else:
-            self.left, weights = self._patches(), matrices.filter_matrices(workload)
         self._unpacked = Factor(weights.permute([0, 2, 1]), right.size, right.dtype)
         self.right = self._packed() if right.constant else self._unpacked
         self.batch, self.rows, self.depth = self.left.view.shape
         self.columns = weights.shape[2]
 
     def _arrange(self, view: View) -> View:
-        if self._workload.family == "conv":
+        if self._is_conv:
             return matrices.as_pixels(view)
         return matrices.as_matrices(self._workload, view)
 
@@ -113,8 +110,7 @@ class Product:
         return Factor(patches, image.size, image.dtype, self._workload if is_padded else None)
 
     def _packed(self) -> Factor:
-        dtype = "float16" if self._workload.precision == "fp16" else "float32"
-        dtype = "int8" if self._unpacked.dtype == "int8" else dtype
+        dtype = "int8" if self._unpacked.dtype == "int8" else self._workload.precision.dtype
         shape, width = list(self._unpacked.view.shape), WIDEST_BYTES // item_bytes(dtype)
         order = [0, 1, 2] if self._pack_along_depth else [0, 2, 1]
         shape[order[2]] = ceil_div(shape[order[2]], width) * width
@@ -147,7 +143,7 @@ class Product:
 
     def write(self, writer: Writer, indices: Sequence[Index], count: int, values: Run) -> None:
         """Write a run of results that starts at [batch, row, column] and lies inside the row."""
-        if self._workload.family == "conv":
+        if self._is_conv:
             group, pixel, column = indices
             indices = [pixel, group * self.columns + column]
         writer.write(indices, count, values)

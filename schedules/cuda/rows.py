@@ -7,17 +7,20 @@ from contextlib import contextmanager
 from functools import cached_property
 from math import gcd
 
+from tvm.tirx import PrimFunc
+
+from fusetune.core import families
 from fusetune.core.device import Gpu
 from fusetune.core.workload import Workload
 from fusetune.schedules.cuda import occupancy, threads
-from fusetune.schedules.cuda.occupancy import MEMORY_CYCLES, SCHEDULERS, SECTOR_BYTES, Launch
+from fusetune.schedules.cuda.occupancy import MEMORY_CYCLES, SCHEDULERS, SECTOR_BYTES, LaunchCost
 from fusetune.schedules.cuda.team import Teams
 from fusetune.schedules.cuda.tensor import Run, Tensor, Writer, run_length
 from fusetune.schedules.cuda.threads import WARP
 from fusetune.schedules.elementwise import LIBRARY, apply_steps
 from fusetune.schedules.row_operators import Reducer, RowOperator
 from fusetune.schedules.statements import Expr, Index, ceil_div, define, let
-from fusetune.schedules.template import Estimate, Knobs, Program, Space, Template
+from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
 from fusetune.schedules.windows import window_axes
 
 _MOST_HELD = 32
@@ -35,22 +38,24 @@ class Rows(Template[Gpu]):
 
     name = "cuda.rows"
     revision = 1
+    computes = (families.Rows, families.Pool)
 
     @classmethod
-    def accepts(cls, workload: Workload) -> bool:
-        if workload.family != "pool":
-            return workload.family == "rows"
-        return workload.params["mode"] == "average" and all(
+    def accepts(cls, workload: Workload, device: Gpu) -> bool:
+        """An average over a whole image is a mean over a row."""
+        if not isinstance(pool := workload.family, families.Pool):
+            return True
+        return not pool.is_max and all(
             (axis.taps, axis.before, axis.after, size) == (axis.length, 0, 0, 1)
             for axis, size in zip(window_axes(workload), workload.output.shape[2:], strict=True)
         )
 
     @cached_property
     def _operator(self) -> RowOperator:
-        if self.workload.family == "rows":
+        if isinstance(self.workload.family, families.Rows):
             return RowOperator.of(self.workload)
         image = self.workload.operands[0].view
-        return RowOperator("mean", range(2, len(image.axes)), image)
+        return RowOperator(families.Rows("mean", tuple(range(2, len(image.axes)))), image)
 
     @cached_property
     def _run(self) -> int:
@@ -83,38 +88,44 @@ class Rows(Template[Gpu]):
     def estimate(self, knobs: Knobs) -> Estimate:
         operator, teams, turns = self._operator, self._teams(knobs), self._turns(knobs)
         blocks, is_held = ceil_div(operator.rows, teams.count), self._is_held(knobs)
-        instructions = operator.passes * (5 * turns * self._run + teams.reduction_cycles // 10)
+        instructions = operator.family.passes * (
+            5 * turns * self._run + teams.reduction_cycles // 10
+        )
         together = 4 * (teams.count if teams.interleaved else teams.size * self._run)
         traffic = self.workload.touched_bytes
         # NVRTC unrolls a loop of loads about four times.
-        waits = 2 if is_held else operator.passes * ceil_div(turns, 4)
-        return Launch(
+        waits = 2 if is_held else operator.family.passes * ceil_div(turns, 4)
+        return LaunchCost(
             blocks=blocks,
             threads=knobs["threads"],
             registers=self._registers(knobs),
             busy_cycles=instructions * knobs["threads"] / WARP / SCHEDULERS,
             serial_cycles=waits * MEMORY_CYCLES
             + 3 * instructions
-            + operator.passes * teams.reduction_cycles,
+            + operator.family.passes * teams.reduction_cycles,
             dram_traffic=traffic,
             l2_traffic=traffic
             * max(1, 2 * SECTOR_BYTES / together)
-            * (1 if is_held else operator.passes),
+            * (1 if is_held else operator.family.passes),
             useful=operator.rows
             * operator.length
             / (blocks * knobs["threads"] * turns * self._run),
-        ).estimate(self.device, length=operator.length, turns=turns, passes=operator.passes)
+        ).estimate(self.device, length=operator.length, turns=turns, passes=operator.family.passes)
 
-    def emit(self, knobs: Knobs) -> Program:
+    def launches(self, knobs: Knobs) -> list[Launch]:
+        blocks = ceil_div(self._operator.rows, self._teams(knobs).count)
+        return [Launch((blocks,), knobs["threads"])]
+
+    def emit(self, knobs: Knobs) -> PrimFunc:
         operator, teams, run = self._operator, self._teams(knobs), self._run
         turns, is_held = self._turns(knobs), self._is_held(knobs)
-        blocks, count = ceil_div(operator.rows, teams.count), self.workload.anchor_operands
+        count = self.workload.anchor_operands
 
         def body() -> None:
             source, *others = (Tensor.declare(o, operator.arrange) for o in self.workload.operands)
             weights, extras = others[: count - 1], others[count - 1 :]
             writer = Writer.declare(self.workload, operator.arrange)
-            with threads.launch([blocks], knobs["threads"]) as ((block,), thread):
+            with threads.launch(*self.launches(knobs)) as ((block,), thread):
                 memory, (team, member) = teams.allocate(1), teams.place(thread)
                 row = let(block * teams.count + team)
                 exists = threads.below(row, operator.rows, teams.count)
@@ -156,7 +167,7 @@ class Rows(Template[Gpu]):
                         with threads.unrolled(run) as lane:
                             threads.store(held, turn * run + lane, values(lane))
                 result = operator.emit(reduce, threads.keep, LIBRARY)
-                if operator.keeps_length:
+                if operator.family.keeps_length:
                     with each_turn() as (turn, at):
                         runs = [read(turn, at), *(each.load(at, run) for each in weights)]
                         writer.write(at, run, lambda lane: result(*(each(lane) for each in runs)))
@@ -164,4 +175,4 @@ class Rows(Template[Gpu]):
                     with threads.provided([*exists, threads.inside(member, 1)]):
                         writer.write([row, 0], 1, lambda _: result())
 
-        return Program(define(body), 1)
+        return define(body)

@@ -8,12 +8,14 @@ from math import gcd
 
 import numpy as np
 
+from fusetune.core.operand import Operand
+from fusetune.core.precision import NARROW
 from fusetune.core.view import View
-from fusetune.core.workload import Operand, Step, Workload
 from fusetune.schedules.cuda import threads
 from fusetune.schedules.cuda.instructions import WIDEST_BYTES, move
 from fusetune.schedules.elementwise import LIBRARY, apply_steps
 from fusetune.schedules.statements import Buffer, Expr, Index, parameter
+from fusetune.schedules.writing import Writing
 
 Run = Callable[[Index], Expr]
 """Consecutive values that a thread holds, by their number."""
@@ -71,30 +73,15 @@ class Tensor:
         self._transfer(indices, count, lambda at, far, n: move((self.buffer, far), (held, at), n))
 
 
-@dataclass(frozen=True)
-class Writer:
+class Writer(Writing[Tensor]):
     """The end of every kernel: the epilogue, then the store through the write map."""
 
-    extras: tuple[Tensor, ...]
-    outputs: tuple[Tensor, ...]
-    epilogue: tuple[Step, ...]
-
-    @staticmethod
-    def declare(workload: Workload, arrange: Callable[[View], View]) -> Writer:
-        """Declare the extras and the outputs as the function's next arguments.
-
-        `arrange` regroups the output's axes into those that the template loops over.
-        """
-        extras = tuple(Tensor.declare(each, arrange) for each in workload.extras)
-        outputs = tuple(Tensor.declare(each, arrange) for each in workload.outputs)
-        return Writer(extras, outputs, workload.epilogue)
+    tensor = Tensor
 
     def write(self, indices: Sequence[Index], count: int, values: Run) -> None:
         extras = [extra.load(indices, count) for extra in self.extras]
         dtype = (
-            "float32"
-            if self.epilogue or self.outputs[0].dtype == "float16"
-            else self.outputs[0].dtype
+            "float32" if self.epilogue or self.outputs[0].dtype in NARROW else self.outputs[0].dtype
         )
         results = threads.registers(count, dtype)
         with threads.unrolled(count) as lane:

@@ -13,7 +13,9 @@ from typing import Any
 from tvm import tirx
 from tvm.tirx.script import builder as tir
 
+from fusetune.core.precision import NARROW
 from fusetune.schedules.statements import Buffer, Expr, Index, ceil_div, let, unravel, when
+from fusetune.schedules.template import Launch
 
 WARP = 32
 Place = tuple[Buffer, Index]
@@ -24,18 +26,23 @@ def powers_of_two(low: int, high: int) -> list[int]:
 
 
 @contextmanager
-def launch(grid: Sequence[int], threads: int) -> Iterator[tuple[list[Index], Index]]:
-    """Give a block's place in a row-major grid, and the thread's number in the block."""
-    with tir.launch_thread("blockIdx.x", prod(grid)) as block:
-        with tir.launch_thread("threadIdx.x", threads) as thread:
-            yield unravel(block, grid), thread
+def launch(what: Launch) -> Iterator[tuple[list[Index], Index]]:
+    """Give a block's place in the row-major grid, and the thread's number in the block."""
+    with tir.launch_thread("blockIdx.x", what.blocks) as block:
+        with tir.launch_thread("threadIdx.x", what.threads) as thread:
+            yield unravel(block, what.grid), thread
+
+
+def covering(extents: Sequence[int], threads: int) -> Launch:
+    """Describe what `one_thread_each` launches."""
+    return Launch((ceil_div(prod(extents), threads),), threads)
 
 
 @contextmanager
 def one_thread_each(extents: Sequence[int], threads: int) -> Iterator[list[Index]]:
     """Launch a thread for each point of a row-major grid."""
     count = prod(extents)
-    with launch([ceil_div(count, threads)], threads) as ((block,), thread):
+    with launch(covering(extents, threads)) as ((block,), thread):
         number = let(block * threads + thread)
         with provided(below(number, count, threads)):
             yield unravel(number, extents)
@@ -115,8 +122,8 @@ def store(buffer: Buffer, index: Index, value: Expr) -> None:
 
 
 def widened(value: Expr) -> Expr:
-    """float16 is only a form of storage: all arithmetic on it is in float32."""
-    return value.astype("float32") if value.ty.dtype == "float16" else value
+    """A narrow type is only a form of storage: all arithmetic on it is in float32."""
+    return value.astype("float32") if str(value.ty.dtype) in NARROW else value
 
 
 def keep(value: Expr) -> Expr:

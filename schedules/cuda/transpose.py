@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from math import prod
 
+from tvm.tirx import PrimFunc
+
+from fusetune.core import families
 from fusetune.core.device import Gpu
 from fusetune.core.view import View
 from fusetune.core.workload import Workload
 from fusetune.schedules.cuda import threads
-from fusetune.schedules.cuda.occupancy import MEMORY_CYCLES, SCHEDULERS, Launch
+from fusetune.schedules.cuda.occupancy import MEMORY_CYCLES, SCHEDULERS, LaunchCost
 from fusetune.schedules.cuda.tensor import Tensor, Writer, item_bytes
 from fusetune.schedules.cuda.threads import WARP
 from fusetune.schedules.statements import ceil_div, define, let
-from fusetune.schedules.template import Estimate, Knobs, Program, Space, Template
+from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
 
 _TILE = WARP
 _PITCH = _TILE + 1
@@ -28,12 +31,12 @@ class Transpose(Template[Gpu]):
 
     name = "cuda.transpose"
     revision = 1
+    computes = (families.Elementwise,)
 
     @classmethod
-    def accepts(cls, workload: Workload) -> bool:
-        if workload.family != "elementwise" or prod(workload.output.shape) < 2:
-            return False
-        return workload.operands[0].view.order[-1] != workload.output.view.order[-1]
+    def accepts(cls, workload: Workload, device: Gpu) -> bool:
+        source, output = workload.operands[0].view, workload.output.view
+        return prod(output.shape) > 1 and source.order[-1] != output.order[-1]
 
     def _arrange(self, view: View) -> View:
         """Return [the other axes, the operand's innermost, those inside it in the output]."""
@@ -53,7 +56,7 @@ class Transpose(Template[Gpu]):
         instructions = _TILE * (12 + 4 * len(workload.extras) + 2 * len(workload.epilogue))
         traffic = workload.touched_bytes
         shared_bytes = _TILE * _PITCH * item_bytes(workload.operands[0].dtype)
-        return Launch(
+        return LaunchCost(
             blocks=blocks,
             threads=WARP * knobs["warps"],
             registers=20 + _TILE // knobs["warps"],
@@ -66,14 +69,17 @@ class Transpose(Template[Gpu]):
             useful=prod(workload.output.shape) / (blocks * _TILE**2),
         ).estimate(self.device)
 
-    def emit(self, knobs: Knobs) -> Program:
+    def launches(self, knobs: Knobs) -> list[Launch]:
+        return [Launch(tuple(self._grid()), WARP * knobs["warps"])]
+
+    def emit(self, knobs: Knobs) -> PrimFunc:
         warps = knobs["warps"]
 
         def body() -> None:
             source = Tensor.declare(self.workload.operands[0], self._arrange)
             writer = Writer.declare(self.workload, self._arrange)
             _, rows, columns = source.view.shape
-            with threads.launch(self._grid(), WARP * warps) as ((batch, top, left), thread):
+            with threads.launch(*self.launches(knobs)) as ((batch, top, left), thread):
                 tile = threads.shared(_TILE * _PITCH, source.dtype)
                 for is_reading in (True, False):
                     with threads.unrolled(_TILE // warps) as turn:
@@ -90,4 +96,4 @@ class Transpose(Template[Gpu]):
                     if is_reading:
                         threads.barrier()
 
-        return Program(define(body), 1)
+        return define(body)

@@ -141,7 +141,7 @@ class CoreProduct(WarpProduct):
 
 @dataclass(frozen=True)
 class TensorProduct(WarpProduct):
-    """Operands in float16, and sums in float32, in fragments of 16×8:
+    """Operands in a `dtype` of 16 bits, and sums in float32, in fragments of 16×8:
 
     for 16 of the depth:
         load the fragments of both tiles, transposing a tile that does not lie `along_depth`
@@ -151,6 +151,7 @@ class TensorProduct(WarpProduct):
     of `joined` fragments interleave, so that a lane's are neighbours.
     """
 
+    dtype: str
     along_depth: tuple[bool, bool]
     joined: int = 1
 
@@ -164,7 +165,7 @@ class TensorProduct(WarpProduct):
         return min(edge // 2, 64), self.rows * self.columns / rate, 2 * edge
 
     def shared_tile(self, side: int, outer: int, depth: int) -> SharedTile:
-        return SharedTile(outer, depth, "float16", self.along_depth[side])
+        return SharedTile(outer, depth, self.dtype, self.along_depth[side])
 
     def row(self, lane: Index, i: Index) -> Index:
         return i * 8 + lane // 4

@@ -11,18 +11,20 @@ from typing import Any
 
 from numpy.typing import NDArray
 from tvm import tirx
+from tvm.tirx import PrimFunc
 
+from fusetune.core import families
 from fusetune.core.device import Gpu
 from fusetune.core.workload import Workload
 from fusetune.schedules import windows
 from fusetune.schedules.cuda import threads
-from fusetune.schedules.cuda.occupancy import MEMORY_CYCLES, SCHEDULERS, Launch
+from fusetune.schedules.cuda.occupancy import MEMORY_CYCLES, SCHEDULERS, LaunchCost
 from fusetune.schedules.cuda.tensor import Tensor, Writer, item_bytes, run_length
 from fusetune.schedules.cuda.threads import WARP
 from fusetune.schedules.elementwise import maximum
 from fusetune.schedules.matrices import channels_last
 from fusetune.schedules.statements import Buffer, Expr, Index, ceil_div, define, let, parameter
-from fusetune.schedules.template import Estimate, Knobs, Program, Space, Template
+from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
 
 _MOST_HELD = 64
 _MOST_UNROLLED_TAPS = 9
@@ -84,7 +86,7 @@ class Window(Template[Gpu]):
         width = min(run, run_length(channels_last(image.view), -1, image.dtype))
         loads, totals = taps // folded * length, knobs["pixels"] * run
         instructions = 40 + 5 * (loads + taps) * run / width + (taps + 4) * totals
-        return Launch(
+        return LaunchCost(
             blocks=ceil_div(count, knobs["threads"]),
             threads=knobs["threads"],
             registers=24 + totals + 2 * length * run,
@@ -95,7 +97,10 @@ class Window(Template[Gpu]):
             useful=prod(self.workload.output.shape) / (count * totals),
         ).estimate(self.device, taps=taps, width=width, stride=self._axes[-1].stride)
 
-    def emit(self, knobs: Knobs) -> Program:
+    def launches(self, knobs: Knobs) -> list[Launch]:
+        return [threads.covering(self._grid(knobs), knobs["threads"])]
+
+    def emit(self, knobs: Knobs) -> PrimFunc:
         workload, run, pixels = self.workload, knobs["channels"], knobs["pixels"]
         *outer, strips, runs = self._grid(knobs)
         # Neighbouring threads read neighbouring memory, whichever way the input lies.
@@ -114,7 +119,7 @@ class Window(Template[Gpu]):
                     with threads.provided(threads.below(at[-2], workload.output.shape[-1], pixels)):
                         writer.write(at, run, lambda c: self.finish(totals[i * run + c], at[1:-1]))
 
-        return Program(define(body), 1)
+        return define(body)
 
     def _emit_totals(
         self,
@@ -157,14 +162,11 @@ class Pool(Window):
 
     name = "cuda.pool"
     revision = 1
-
-    @classmethod
-    def accepts(cls, workload: Workload) -> bool:
-        return workload.family == "pool"
+    computes = (families.Pool,)
 
     @property
     def _is_max(self) -> bool:
-        return bool(self.workload.params["mode"] == "max")
+        return self.workload.attributes(families.Pool).is_max
 
     @property
     def identity(self) -> float:
@@ -182,9 +184,10 @@ class Depthwise(Window):
 
     name = "cuda.depthwise"
     revision = 1
+    computes = (families.Conv,)
 
     @classmethod
-    def accepts(cls, workload: Workload) -> bool:
+    def accepts(cls, workload: Workload, device: Gpu) -> bool:
         return windows.is_depthwise(workload)
 
     def pack(self, knobs: Knobs, position: int, buffer: NDArray[Any]) -> NDArray[Any]:

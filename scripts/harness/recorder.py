@@ -18,11 +18,11 @@ from typing import Any
 import numpy as np
 
 import fusetune
-from fusetune.codegen.cuda_imports import cuda_sources
-from fusetune.codegen.lower import compile_function
+from fusetune.backends.registry import backend_for
 from fusetune.core.scratch import scratch_folder
+from fusetune.pipeline.options import BuildOptions
 from fusetune.pipeline.progress import Reporter
-from fusetune.pipeline.request import KEYWORDS, make_request
+from fusetune.pipeline.request import make_request
 from fusetune.pipeline.setting import prepare
 from fusetune.pipeline.stages import import_and_fuse
 from fusetune.schedules.template import Schedule
@@ -65,13 +65,10 @@ def cases() -> dict[str, Case]:
 def record(name: str, case: Case, folder: Path) -> None:
     with scratch_folder() as scratch, warnings.catch_warnings(action="ignore"):
         (log := scratch / "empty.jsonl").touch()
-        options = {**case.options, "log": log}
-        keywords = {**fusetune.tune.__kwdefaults__, **options}
-        request = make_request(
-            case.model, case.examples, None, **{key: keywords[key] for key in KEYWORDS}
-        )
-        device = prepare(request).device
-        _, (graph,), _ = import_and_fuse(request, device, Reporter(enabled=False))
+        options: dict[str, Any] = {**case.options, "log": log}
+        request = make_request(BuildOptions(case.model, case.examples, **options))
+        backend = prepare(request).backend
+        _, (graph,), _ = import_and_fuse(request, backend, Reporter(enabled=False))
         module = fusetune.build(case.model, case.examples, output=scratch / "m.so", **options)
         library = _without_manifest((scratch / "m.so").read_bytes())
     lines = [
@@ -80,8 +77,8 @@ def record(name: str, case: Case, folder: Path) -> None:
     lines += [f"{_digest(call.workload.key)} {call.inputs} {call.outputs}" for call in graph.calls]
     lines += [*map(str, graph.refusals), f"{graph.operators} operators, module {_digest(library)}"]
     (folder / f"{name}.txt").write_text("\n".join([*lines, ""]))
-    for task in make_tasks([graph], device):
-        path = folder / f"kernel-{device.isa}-{_digest(task.workload.key)}.txt"
+    for task in make_tasks([graph], backend.device):
+        path = folder / f"kernel-{task.device.isa}-{_digest(task.workload.key)}.txt"
         if not path.exists():
             path.write_text("\n".join([*_kernel(task), ""]))
 
@@ -110,14 +107,11 @@ def _kernel(task: Task) -> Iterator[str]:
 
 def _code(schedule: Schedule) -> Iterator[str]:
     template, knobs = schedule.template, schedule.knobs
-    program, rng = template.emit(knobs), np.random.default_rng(0)
-    yield f"\n{knobs}: {program.launches} launches"
+    rng = np.random.default_rng(0)
+    yield f"\n{knobs}: {len(template.launches(knobs))} launches"
     for position, operand in enumerate(template.workload.inputs):
         if operand.constant:
             weights = rng.integers(-9, 10, operand.size).astype(operand.dtype)
             packed = template.pack(knobs, position, weights)
             yield f"input {position} packs to {_digest(packed.tobytes())}"
-    if template.device.kind == "cuda":
-        yield "".join(cuda_sources(compile_function(program.function, template.device)))
-    else:
-        yield str(program.function.script(name="kernel"))
+    yield backend_for(template.device).source(schedule.function, "kernel")

@@ -16,7 +16,8 @@ from pathlib import Path
 
 import numpy as np
 
-from fusetune.codegen.target import resolve_device
+from fusetune.backends.targets import resolve_device
+from fusetune.core.precision import PRECISIONS
 from fusetune.frontends import builtin
 from fusetune.frontends.resolve import import_model
 from fusetune.fusion.options import FusionOptions
@@ -33,7 +34,7 @@ def main() -> None:
     add = parser.add_argument
     add("models", nargs="+", choices=builtin.NAMES, metavar="MODEL", help="a built-in name")
     add("--target", default="cuda:sm_90", help="default: cuda:sm_90")
-    add("--precision", choices=["fp32", "fp16"], default="fp32", help="default: fp32")
+    add("--precision", choices=PRECISIONS, default="fp32", help="default: fp32")
     add("--candidates", type=int, default=2, help="for each distinct kernel (default: 2)")
     options = parser.parse_args()
     device, rng = resolve_device(options.target, None), random.Random(0)
@@ -42,7 +43,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         for model in options.models:
             for task in make_tasks(
-                [fuse(import_model(model)[0].module, FusionOptions(precision=options.precision))],
+                [
+                    fuse(
+                        import_model(model)[0].module,
+                        FusionOptions(precision=PRECISIONS[options.precision]),
+                    )
+                ],
                 device,
             ):
                 for schedule in rng.sample(

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from fusetune.codegen.target import resolve_device
+from fusetune.backends.targets import resolve_device
 from fusetune.frontends.inputs import Given, collect_hints
 from fusetune.frontends.resolve import import_model
 from fusetune.fusion.passes import fuse

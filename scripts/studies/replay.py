@@ -20,14 +20,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from tvm.tirx import PrimFunc
 
+from fusetune.core import families
 from fusetune.core.device import GPU_ARCHITECTURES, Gpu
 from fusetune.core.workload import Workload
 from fusetune.fusion.ir.fused import FusedFunction
 from fusetune.measure.trials import Candidate, Trial
 from fusetune.records.index import RecordIndex, ScheduleKey
-from fusetune.records.record import IN_GRAPH, Failure, Record, Timing
-from fusetune.schedules.template import Estimate, Knobs, Program, Space, Template
+from fusetune.records.record import Failure, Record, Timing
+from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
 from fusetune.search.budget import Budget
 from fusetune.search.cost_model import CostModel
 from fusetune.search.task import Task
@@ -37,7 +39,7 @@ Times = Mapping[ScheduleKey, float]
 """Seconds, which are infinite for a failure."""
 
 _NAME = "recorded"
-_WORKLOAD = Workload(_NAME, {}, (), ())
+_WORKLOAD = Workload(families.Unknown(_NAME, {}), (), ())
 
 
 class Replay:
@@ -60,7 +62,9 @@ class Replay:
 
 
 def _outcome(seconds: float) -> Timing | Failure:
-    return Timing(seconds, 0, 1, method=IN_GRAPH) if seconds < math.inf else Failure("build")
+    return (
+        Timing(seconds, 0, 1, method=Gpu.timing_method) if seconds < math.inf else Failure("build")
+    )
 
 
 def search(task: Task, times: Times, model: CostModel, trials: int, seed: int) -> list[float]:
@@ -97,11 +101,7 @@ def _template(times: Times) -> type[Template[Any]]:
             return (_NAME, tuple(sorted(knobs.items()))) in times
 
     class Recorded(Template[Gpu]):
-        name, revision = _NAME, 1
-
-        @classmethod
-        def accepts(cls, workload: Workload) -> bool:
-            return True
+        name, revision, computes = _NAME, 1, (families.Unknown,)
 
         def define_space(self) -> Space:
             return Listed({knob: sorted({each[knob] for each in points}) for knob in points[0]})
@@ -109,7 +109,10 @@ def _template(times: Times) -> type[Template[Any]]:
         def estimate(self, knobs: Knobs) -> Estimate:
             return Estimate(1.0, {})
 
-        def emit(self, knobs: Knobs) -> Program:
+        def launches(self, knobs: Knobs) -> list[Launch]:
+            return []
+
+        def emit(self, knobs: Knobs) -> PrimFunc:
             raise TypeError("a recorded space has no code")
 
     return Recorded

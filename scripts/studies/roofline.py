@@ -18,7 +18,7 @@ import torch
 import tvm_ffi
 
 import fusetune
-from fusetune.codegen.lower import compile_function
+from fusetune.backends.registry import backend_for
 from fusetune.core import host
 from fusetune.core.arrays import aligned
 from fusetune.schedules.cpu import loops
@@ -48,7 +48,7 @@ def peak_loop() -> tuple[Callable[[], object], int]:
         with loops.unrolled(_CHAINS) as chain:
             loops.store(data, chain * lanes, loops.load(sums, chain * lanes, lanes), lanes)
 
-    function = compile_function(define(body), device)["kernel"]
+    function = backend_for(device).compile_function(define(body))["kernel"]
     start = np.linspace(0.1, 0.5, size, dtype=np.float32)
     return lambda: function(tvm_ffi.from_dlpack(aligned(start.copy()))), 2 * size * _STEPS
 

@@ -11,7 +11,7 @@ from networks import assert_close, in_float64, randn
 import fusetune
 from fusetune.cli.main import main
 from fusetune.frontends import builtin
-from fusetune.pipeline import stages as pipeline
+from fusetune.pipeline import stages
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "tune.py"
 
@@ -26,7 +26,7 @@ def test_tune_then_build_then_run(tmp_path, capsys, monkeypatch):
     assert "100%: trial 12," in finished.stderr
     assert str(tmp_path) not in log
 
-    monkeypatch.setattr(pipeline, "Measurer", None)
+    monkeypatch.setattr(stages, "Measurer", None)
     assert main(["build", "mlp", "--records", "mine.jsonl", "-o", "again.so", "--json"]) == 0
     built = json.loads(capsys.readouterr().out)
     assert (built["trials"], built["kernels"]) == (0, tuned["kernels"])

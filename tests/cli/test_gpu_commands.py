@@ -13,7 +13,7 @@ from fusetune.cli.main import main
 from fusetune.core import driver
 from fusetune.core.arrays import random_array
 from fusetune.measure.race import Race
-from fusetune.pipeline import stages as pipeline
+from fusetune.pipeline import stages
 from fusetune.records.log import read_logs
 
 pytestmark = pytest.mark.gpu
@@ -50,7 +50,7 @@ def test_a_tuned_module_matches_float64(capsys, name, precision, tolerance):
 def test_dependent_launch_is_kept_only_if_it_wins(monkeypatch, capsys, ratios):
     if driver.local_gpu().capability < 90:
         pytest.xfail("it needs sm_90")
-    monkeypatch.setattr(pipeline, "race_modules", lambda *_: Race.judge(ratios))
+    monkeypatch.setattr(stages, "race_modules", lambda *_: Race.judge(ratios))
     options = ["--trials", "1", "-o", "net.so", "--json"]
     assert main(["tune", "gpu_models:scanning", "--target", "cuda", *options]) == 0
     is_on = json.loads(capsys.readouterr().out)["dependent_launch"]

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from fusetune.codegen.launcher.arena import lay_out
+from fusetune.backends.cuda.launcher.arena import lay_out
 from fusetune.codegen.plan import Buffer, Call, Plan
 
 

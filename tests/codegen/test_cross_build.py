@@ -14,21 +14,22 @@ from released.test_gpu_formats import FORMAT_1
 from torch import nn
 
 import fusetune
+from fusetune.backends.cuda import nvrtc
+from fusetune.backends.cuda.imports import cuda_sources
+from fusetune.backends.registry import backend_for
+from fusetune.backends.targets import resolve_device
 from fusetune.cli.main import main
-from fusetune.codegen import nvrtc
-from fusetune.codegen.cuda_imports import cuda_sources
-from fusetune.codegen.lower import compile_function, lowering, tvm_target
-from fusetune.codegen.spills import spills
-from fusetune.codegen.target import check_sizes, resolve_device
 from fusetune.core import driver
 from fusetune.core.device import GPU_ARCHITECTURES
-from fusetune.core.manifest import open_checked
+from fusetune.core.families import Elementwise
+from fusetune.core.operand import Operand
 from fusetune.core.view import View
-from fusetune.core.workload import Operand, Workload
+from fusetune.core.workload import Workload
 from fusetune.measure.measurer import Candidate, Measurer
 from fusetune.records.index import RecordIndex
 from fusetune.records.log import append_records, read_logs
 from fusetune.records.record import Failure, Record, Timing
+from fusetune.runtime.loaders import read_module
 from fusetune.schedules.template import Schedule
 from fusetune.search.choose import choose
 from fusetune.search.task import make_tasks
@@ -38,7 +39,7 @@ HOPPER = GPU_ARCHITECTURES["sm_90"]
 
 def compiled(schedule):
     device = schedule.template.device
-    module = compile_function(schedule.template.emit(schedule.knobs).function, device)
+    module = backend_for(device).compile_function(schedule.function)
     (source,) = cuda_sources(module)
     return nvrtc.compile_cuda(source, device.isa)
 
@@ -108,7 +109,7 @@ def test_a_gpu_that_was_not_asked_for_is_passed_over_without_nvrtc(monkeypatch):
 def test_a_tensor_beyond_32_bit_indices_is_refused():
     huge = Operand("float32", 2**31, View.dense([2**16, 2**15]))
     with pytest.raises(fusetune.FusetuneError, match="too large for GPU kernels"):
-        check_sizes([Workload("elementwise", {}, (huge,), (huge,))], HOPPER)
+        backend_for(HOPPER).check_sizes([Workload(Elementwise(), (huge,), (huge,))])
 
 
 @pytest.mark.filterwarnings("ignore:nothing was run")
@@ -137,6 +138,7 @@ def test_a_schedule_that_spills_is_neither_timed_nor_chosen():
     # 256 sums for each thread, which is outside the space.
     knobs = best.knobs | {"thread_rows": 16, "thread_columns": 16, "split": 1, "depth": 8}
     greedy = Schedule(best.template, knobs)
+    spills = backend_for(task.device).spills
     assert spills(greedy, "kernel") and not spills(best, "kernel")
     with Measurer() as measurer:
         (trial,) = measurer.measure([Candidate(task.function, greedy)])
@@ -155,7 +157,7 @@ def test_aligned_fp16_products_use_tensor_cores_and_wide_loads(isa):
     network = Function(lambda first, *rest: products(first(rest[-1]), *rest[:-1]), *layers)
     graph = fused(network, torch.randn(4, 32, 32, 64), precision="fp16")
     _, matmul, conv = choose(make_tasks([graph], GPU_ARCHITECTURES[isa]), RecordIndex())
-    assert [each.task.workload.family for each in (matmul, conv)] == ["matmul", "conv"]
+    assert [each.task.workload.family.name for each in (matmul, conv)] == ["matmul", "conv"]
     for choice in (matmul, conv):
         kernel = compiled(choice.schedule)
         assert re.search(r"mma\.sync\.aligned\.m16n8k\d+\.row\.col\.f32\.f16\.f16\.f32", kernel.ptx)
@@ -202,9 +204,11 @@ def test_times_of_single_launches_guide_and_never_compete(tmp_path):
 
 def test_a_dependent_kernel_waits_before_any_load_can_happen():
     schedule = choose([linear_task(HOPPER)], RecordIndex())[0].schedule
-    function = schedule.template.emit(schedule.knobs).function.with_attr("global_symbol", "kernel")
-    with lowering(HOPPER, dependent_launch=True) as pipeline:
-        (source,) = cuda_sources(tvm.tirx.build(function, tvm_target(HOPPER), pipeline))
+    function = schedule.function.with_attr("global_symbol", "kernel")
+    with backend_for(HOPPER).lowering(dependent_launch=True) as pipeline:
+        (source,) = cuda_sources(
+            tvm.tirx.build(function, backend_for(HOPPER).tvm_target(), pipeline)
+        )
     kernels = nvrtc.compile_cuda(source, "sm_90").ptx.split(".entry")[1:]
     assert kernels and "ld.global.nc" in compiled(schedule).ptx
     for ptx in kernels:
@@ -212,6 +216,9 @@ def test_a_dependent_kernel_waits_before_any_load_can_happen():
 
 
 def test_format_1_says_which_cuda_wrote_its_ptx():
-    file, manifest = open_checked(FORMAT_1)
+    file, manifest = read_module(FORMAT_1)
     file.close()
-    assert (manifest.ptx_release, manifest.has_launcher) == (13050, False)
+    assert (
+        manifest.ptx_release,
+        backend_for(manifest.device).program_needs(manifest).has_launcher,
+    ) == (13050, False)

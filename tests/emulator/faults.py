@@ -10,8 +10,10 @@ import numpy as np  # noqa: E402
 from cuda_kernels import run_on_gpu  # noqa: E402
 
 from fusetune.core.driver import local_gpu  # noqa: E402
+from fusetune.core.families import Matmul  # noqa: E402
+from fusetune.core.operand import Operand  # noqa: E402
 from fusetune.core.view import View  # noqa: E402
-from fusetune.core.workload import Operand, Workload  # noqa: E402
+from fusetune.core.workload import Workload  # noqa: E402
 from fusetune.schedules.cuda import instructions, matmul, product, threads  # noqa: E402
 
 ROWS, DEPTH, COLUMNS = 37, 72, 44
@@ -32,7 +34,7 @@ def main(fault):
     depth = DEPTH + (fault == "alignment")
     shapes = (ROWS, depth), (depth, COLUMNS), (ROWS, COLUMNS)
     left, right, output = (Operand("float32", m * n, View.dense([m, n])) for m, n in shapes)
-    template = matmul.CoreGemm(Workload("matmul", {}, (left, right), (output,)), local_gpu())
+    template = matmul.CoreGemm(Workload(Matmul(), (left, right), (output,)), local_gpu())
     a, b = (np.random.default_rng(0).standard_normal(shape) for shape in shapes[:2])
     if not np.allclose(run_on_gpu(template, KNOBS, [a, b]), (a @ b).ravel(), atol=1e-4):
         sys.exit("the result is wrong")

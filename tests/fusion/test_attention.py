@@ -6,6 +6,8 @@ from networks import Function, build_and_check, fused
 from torch import nn
 from torch.nn import functional as f
 
+from fusetune.core.families import Attention
+
 TOKENS = 70
 FUTURE = torch.ones(TOKENS, TOKENS, dtype=torch.bool).triu(1)
 LOWEST = torch.finfo(torch.float32).min
@@ -57,7 +59,7 @@ def test_each_form_is_one_kernel(form, target):
     (function, params), shapes = FORMS[form], [(1, 4, TOKENS, 12)] * 3
     build_and_check(Function(function), *shapes, target=target)
     (call,) = fused(Function(function), *map(torch.randn, shapes)).calls
-    assert (call.workload.family, call.workload.params) == ("attention", params)
+    assert call.workload.family == Attention(**params)
     assert "causal" not in params or len(call.inputs) == 3
 
 
@@ -76,5 +78,5 @@ def test_a_fixed_mask_is_taken_out_of_the_padding(fixed, causal, target):
     shapes = [*[(2, 3, TOKENS, 12)] * 3, (2, 1, 1, TOKENS)]
     build_and_check(Function(attend), *shapes, target=target)
     *_, call = fused(Function(attend), *map(torch.randn, shapes)).calls
-    assert call.workload.params.get("causal") == causal
+    assert call.workload.family.causal == causal
     assert [each.size for each in call.workload.operands[3:] if not each.constant] == [2 * TOKENS]

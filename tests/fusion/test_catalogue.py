@@ -211,7 +211,7 @@ def workloads(case, **options):
 
 
 def test_equal_towers_become_batches_and_others_groups():
-    assert [each.family for each in workloads("deep-towers")] == ["matmul", "rows", "matmul"]
+    assert [each.family.name for each in workloads("deep-towers")] == ["matmul", "rows", "matmul"]
     assert [len(each.parts) for each in workloads("norms-into-concat")] == [3]
 
 
@@ -272,7 +272,7 @@ def copies(graph):
     for call in graph.calls:
         inputs = list(call.inputs)
         for part in call.workload.parts or [call.workload]:
-            if part.family == "elementwise" and not part.epilogue:
+            if part.family.name == "elementwise" and not part.epilogue:
                 found.append(inputs[0])
             del inputs[: len(part.inputs)]
     return found

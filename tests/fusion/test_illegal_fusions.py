@@ -12,6 +12,7 @@ from torch.nn import functional as f
 
 import fusetune
 from fusetune.cli.main import main
+from fusetune.core.families import Rows
 from fusetune.fusion.kernels.group_kernels import MOST_ARGUMENTS
 
 
@@ -56,7 +57,7 @@ def test_kernels_that_depend_on_each_other_share_no_launch():
         return cat([y := first(x), second(y)], 1)
 
     graph = checked(Function(chain, nn.LayerNorm(6), nn.LayerNorm(6, eps=0.5)), (3, 6))
-    assert [call.workload.family for call in graph.calls] == ["rows", "rows"]
+    assert [call.workload.family.name for call in graph.calls] == ["rows", "rows"]
 
 
 def test_two_outputs_never_share_a_buffer():
@@ -113,7 +114,7 @@ def test_epsilon_and_axes_of_a_norm_survive():
 
         return checked(Function(spelled_out), (6, 6, 6))
 
-    assert norm(1, 1).calls[0].workload.params == {"op": "layer_norm", "axes": [1], "epsilon": 0.25}
+    assert norm(1, 1).calls[0].workload.family == Rows("layer_norm", (1,), 0.25)
     assert "different axes" in reasons(norm(1, 2), "norms")
 
 
@@ -138,7 +139,7 @@ def test_a_concat_keeps_its_offsets_when_only_some_inputs_are_fused():
         lambda linear, x, y: cat([x, z := linear(y), y[:, 1:], z, x], 1), nn.Linear(4, 3)
     )
     graph = checked(network, (5, 2), (5, 4))
-    (product,) = (call for call in graph.calls if call.workload.family == "matmul")
+    (product,) = (call for call in graph.calls if call.workload.family.name == "matmul")
     assert [each.view.offset for each in product.workload.outputs] == [2, 8]
     assert "the caller's own, which is never written to" in reasons(graph, "concat")
     assert {0, 1}.isdisjoint(buffer for call in graph.calls for buffer in call.outputs)
@@ -172,7 +173,7 @@ def test_merged_matmuls_have_constant_weights_and_biases_that_broadcast_alike():
     constants = nn.Linear(4, 5), torch.randn(4, 3), torch.randn(4, 6), torch.randn(6, 1)
     graph = checked(Function(siblings, *constants), (6, 4), (4, 7))
     products = (p for call in graph.calls for p in call.workload.parts or [call.workload])
-    assert sorted(p.output.shape[-1] for p in products if p.family == "matmul") == [6, 7, 8]
+    assert sorted(p.output.shape[-1] for p in products if p.family.name == "matmul") == [6, 7, 8]
     assert "not one constant matrix" in reasons(graph, "horizontal")
     assert "broadcasts otherwise" in reasons(graph, "horizontal")
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from cuda_streams import needs_emulator, traced
 
-from fusetune.measure import cuda_kernel
-from fusetune.measure.guarded import Guarded
+from fusetune.backends.cuda import timing
+from fusetune.backends.guarded import Guarded
 from fusetune.measure.race import Race
 
 
@@ -28,10 +28,10 @@ def test_a_rival_wins_only_beyond_the_noise(ratios, is_won):
 @pytest.mark.parametrize("refuses", [False, True])
 def test_each_launch_of_a_timed_graph_has_its_own_weights(monkeypatch, refuses):
     monkeypatch.setenv("EMULATOR_REFUSES_CAPTURE", str(int(refuses)))
-    monkeypatch.setattr(cuda_kernel, "_GRAPH_SECONDS", 1e9)
+    monkeypatch.setattr(timing, "_GRAPH_SECONDS", 1e9)
     buffers, seen = [Guarded((33,), "float32") for _ in range(3)], []
     buffers[1].array[...] = weights = np.random.default_rng(0).standard_normal(33, np.float32)
-    kernel = cuda_kernel.CudaKernel(lambda *a: seen.append([t.data_ptr() for t in a]), buffers, [1])
+    kernel = timing.CudaKernel(lambda *a: seen.append([t.data_ptr() for t in a]), buffers, [1])
     with traced() as counts:
         times = kernel.take_turn()
     inputs, copies, outputs = map(set, zip(*seen[-64:], strict=True))

@@ -4,9 +4,9 @@ import torch
 from faulty import FAULTS, GPU_FAULTS, FaultyGpuNegate, FaultyNegate
 from networks import Function, tasks_of
 
+from fusetune.backends.guarded import Guarded
 from fusetune.core import driver
 from fusetune.core.view import View
-from fusetune.measure.guarded import Guarded
 from fusetune.measure.measurer import Measurer
 from fusetune.measure.trials import Candidate
 from fusetune.records.record import Failure, Timing

@@ -14,6 +14,7 @@ from sample_records import DEVICE, WORKLOAD, record, timed
 import fusetune.records.merge
 from fusetune import FusetuneError
 from fusetune.core.device import GPU_ARCHITECTURES
+from fusetune.core.families import Rows
 from fusetune.core.workload import Step, Workload
 from fusetune.records.index import RecordIndex, rank
 from fusetune.records.log import append_records, check_appendable, read_logs
@@ -77,7 +78,9 @@ def test_records_need_no_tvm():
 
 
 def test_groups_prologues_and_gpus_survive_a_log(tmp_path):
-    rows = replace(WORKLOAD, family="rows", prologue=(Step("multiply", ("y", "0.5")),))
+    rows = replace(
+        WORKLOAD, family=Rows("softmax", (0,)), prologue=(Step("multiply", ("y", "0.5")),)
+    )
     gpu = GPU_ARCHITECTURES["sm_86"]
     written = replace(timed(1, 1e-5), workload=Workload.group([WORKLOAD, rows]), device=gpu)
     append_records(tmp_path / "log.jsonl", [written])

@@ -15,7 +15,7 @@ from networks import Function, assert_close, build_and_check, in_float64, randn
 from torch import nn
 
 import fusetune
-from fusetune.codegen.nvrtc import nvrtc_release
+from fusetune.backends.cuda.nvrtc import nvrtc_release
 from fusetune.core import driver
 from fusetune.runtime.cuda_context import start_cuda
 

@@ -208,7 +208,7 @@ def test_random_schedules_match_float64(kind, seed, request):
     workload = call.workload
     if halved and not workload.parts:
         workload = stored_at_random(rng, workload)
-    assert kind.accepts(workload)
+    assert kind.applies(workload, driver.local_gpu())
 
     # Code for an older architecture runs here from its PTX.
     here = driver.local_gpu()
@@ -218,6 +218,6 @@ def test_random_schedules_match_float64(kind, seed, request):
         knobs = rng.choice(list(template.space))
         print(template.device.isa, knobs, workload.key)
         output = run_on_gpu(template, knobs, [values[number] for number in call.inputs])
-        rounds = output.dtype == "float16" or (halved and workload.family == "attention")
+        rounds = output.dtype == "float16" or (halved and workload.family.name == "attention")
         tolerance = 1e-3 if rounds else 5e-5
         assert_close(output.reshape(expected.shape), expected, tolerance)

@@ -11,8 +11,9 @@ from networks import Function, assert_close, channels_last, fused, in_float64
 from torch import nn
 from torch.nn import functional as f
 
-from fusetune.codegen.lower import compile_function, signature
-from fusetune.codegen.target import resolve_device
+from fusetune.backends.registry import backend_for
+from fusetune.backends.targets import resolve_device
+from fusetune.codegen.lower import signature
 from fusetune.core.arrays import aligned, aligned_empty
 from fusetune.runtime.threads import use_threads
 from fusetune.schedules.registry import TEMPLATES, templates_for
@@ -109,7 +110,7 @@ CASES = {
 
 def run(template, knobs, call, buffers, device):
     """Return the buffer that the call's outputs lie in. It and the scratch start out as NaNs."""
-    function, arguments = template.emit(knobs).function, []
+    function, arguments = template.emit(knobs), []
     for position, (shape, dtype) in enumerate(signature(function)):
         arguments.append(aligned_empty(shape, dtype))
         if position >= len(buffers):
@@ -121,7 +122,7 @@ def run(template, knobs, call, buffers, device):
     output, count = arguments[len(buffers)], len(call.outputs)
     arguments[len(buffers) : len(buffers) + count] = [output] * count
     use_threads(2)
-    compile_function(function, device)["kernel"](*map(tvm_ffi.from_dlpack, arguments))
+    backend_for(device).compile_function(function)["kernel"](*map(tvm_ffi.from_dlpack, arguments))
     return output
 
 
@@ -147,7 +148,7 @@ def test_the_cases_reach_every_template():
     reached = set()
     for make, shapes in CASES.values():
         (call,) = fused(make(), *map(torch.randn, shapes)).calls
-        reached |= {each for each in TEMPLATES["cpu"] if each.accepts(call.workload)}
+        reached |= {each for each in TEMPLATES["cpu"] if each.applies(call.workload, HOST)}
     assert reached == set(TEMPLATES["cpu"])
 
 
@@ -164,7 +165,7 @@ def test_each_instruction_set_gets_its_own_tile(isa, instruction, register, fewe
     device = replace(HOST, isa=isa)
     (template,) = templates_for(call.workload, device, None)
     knobs = min(template.space, key=lambda each: template.estimate(each).seconds)
-    assembly = compile_function(template.emit(knobs).function, device).inspect_source("s")
+    assembly = backend_for(device).compile_function(template.emit(knobs)).inspect_source("s")
     products = [line for line in assembly.splitlines() if instruction in line]
     assert fewest_sums <= knobs["rows"] * knobs["vectors"] <= most_sums
     assert len(products) >= fewest_sums

@@ -8,30 +8,13 @@ from pathlib import Path
 
 from fusetune.cli import model_options
 from fusetune.frontends.resolve import model_name
+from fusetune.pipeline.options import BuildOptions
 from fusetune.pipeline.progress import Reporter
-from fusetune.search.budget import Budget
 
 
-def configure(parser: ArgumentParser) -> None:
-    model_options.configure(parser)
-    add = parser.add_argument
-    add(
-        "--seed",
-        metavar="N",
-        type=int,
-        default=0,
-        help="seed of the search and of the model's random inputs",
-    )
-    add(
-        "--tolerance",
-        metavar="E",
-        type=float,
-        help="the module's largest relative error (default: 1e-3, or 3e-2 in fp16)",
-    )
-    add(
-        "-o", "--output", metavar="FILE.so", help="the module (default: the model's name, with .so)"
-    )
-    parser.set_defaults(execute=_execute, searches=False)
+def configure(parser: ArgumentParser, kind: type[BuildOptions] = BuildOptions) -> None:
+    model_options.configure(parser, kind, writes_module=True)
+    parser.set_defaults(execute=_execute)
 
 
 def _default_output(model: str) -> str:
@@ -41,8 +24,7 @@ def _default_output(model: str) -> str:
 
 
 def _execute(options: Namespace) -> str:
-    budget = Budget.parse(options.budget, options.trials) if options.searches else None
-    request = model_options.read(options, budget, options.output or _default_output(options.model))
+    request = model_options.read(options, output=options.output or _default_output(options.model))
     from fusetune.cli import summary
     from fusetune.pipeline.stages import compile_model
 

@@ -10,6 +10,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from fusetune.cli import model_options
+from fusetune.pipeline.options import BuildOptions
 from fusetune.pipeline.progress import Reporter
 
 if TYPE_CHECKING:
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def configure(parser: ArgumentParser) -> None:
-    model_options.configure(parser)
+    model_options.configure(parser, BuildOptions, writes_module=False)
     parser.add_argument("--source", action="store_true", help="print each kernel's code too")
     parser.set_defaults(execute=_execute)
 

@@ -3,17 +3,8 @@
 from argparse import ArgumentParser
 
 from fusetune.cli import build_command
+from fusetune.pipeline.options import TuneOptions
 
 
 def configure(parser: ArgumentParser) -> None:
-    build_command.configure(parser)
-    add = parser.add_argument
-    add("--budget", metavar="TIME", help="wall-clock limit of the search, as 90s (default: 2m)")
-    add(
-        "--trials",
-        metavar="N",
-        type=int,
-        help="limit on new trials; alone, it lifts the default time limit",
-    )
-    add("--rpc", metavar="HOST:PORT/KEY", help="measure on the free devices of an RPC tracker")
-    parser.set_defaults(searches=True)
+    build_command.configure(parser, TuneOptions)

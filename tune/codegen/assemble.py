@@ -8,18 +8,33 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from fusetune.codegen.lower import tvm_target
-from fusetune.codegen.plan import Buffer, Plan, ScheduledFunction
+from fusetune.codegen.plan import Buffer, Plan
 from fusetune.codegen.weights import Weights
-from fusetune.core.device import Gpu
+
+# TVM's own pipeline, less the legalisation that would turn each free reshape into a copy.
+_VM_PASSES = (
+    "RemovePurityChecking",
+    "StaticPlanBlockMemory",
+    "LowerAllocTensor",
+    "KillAfterLastUse",
+    "LowerRuntimeBuiltin",
+    "ComputePrimValue",
+    "VMShapeLower",
+    "AttachGlobalSymbol",
+)
+
+
+def machine_passes() -> Any:
+    """Return the passes from what `assemble` gives to a program for TVM's virtual machine."""
+    return tvm.transform.Sequential([getattr(relax.transform, name)() for name in _VM_PASSES])
 
 
 def assemble(
-    plans: Iterable[Plan], functions: Iterable[ScheduledFunction], weights: Weights
+    plans: Iterable[Plan], functions: Mapping[str, tvm.tirx.PrimFunc], weights: Weights
 ) -> tvm.IRModule:
     """Return a module with a function for each variant. They share their kernels and weights."""
     builder = relax.BlockBuilder()
-    callees = {each.name: builder.add_func(_targeted(each), each.name) for each in functions}
+    callees = {name: builder.add_func(function, name) for name, function in functions.items()}
     for plan in plans:
         _add_variant(builder, plan, callees, weights)
     weights.add_functions(builder)
@@ -53,13 +68,3 @@ def _add_variant(
         for call in plan.calls:
             builder.emit(callees[call.function](*map(value, call.arguments)))
         builder.emit_func_output(relax.Tuple(list(map(value, plan.results))))
-
-
-def _targeted(function: ScheduledFunction) -> tvm.tirx.PrimFunc:
-    """Give a GPU function a source of its own, so that NVRTC can compile them side by side."""
-    device, tir = function.schedule.template.device, function.program.function
-    return (
-        tir.with_attr("target", tvm_target(device, function.name))
-        if isinstance(device, Gpu)
-        else tir
-    )

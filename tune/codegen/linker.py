@@ -8,7 +8,6 @@ import shutil
 import subprocess
 from functools import cache
 
-from fusetune.core.device import INSTRUCTION_SETS, Cpu, Device
 from fusetune.core.errors import FusetuneError
 
 _NATIVE = ("g++", "gcc", "clang++", "clang", "c++", "cc")
@@ -20,9 +19,8 @@ def _architecture(program: str) -> str:
     return answer.stdout.partition("-")[0]
 
 
-def find_linker(device: Device) -> str:
-    """Return CXX or CC, or else the first driver on PATH, that links for the device's processor."""
-    triple = INSTRUCTION_SETS[device.isa].triple if isinstance(device, Cpu) else platform.machine()
+def find_linker(triple: str) -> str:
+    """Return CXX or CC, or else the first driver on PATH, that links for this processor."""
     architecture, chosen = triple.partition("-")[0], os.environ.get("CXX") or os.environ.get("CC")
     if chosen and shutil.which(chosen) is None:
         raise FusetuneError(

@@ -16,14 +16,13 @@ from fusetune.core.manifest import Variant
 from fusetune.core.view import Shape
 from fusetune.core.workload import Workload
 from fusetune.fusion.ir.fused import FusedGraph
-from fusetune.schedules.template import Program, Schedule
+from fusetune.schedules.template import Schedule
 
 
 @dataclass(frozen=True)
 class ScheduledFunction:
     name: str
     schedule: Schedule
-    program: Program
 
 
 @dataclass(frozen=True)
@@ -67,11 +66,12 @@ def make_plan(
     for call in graph.calls:
         function, arguments = functions[call.workload], []
         numbers = itertools.chain(call.inputs, call.outputs, unused)
-        declared = zip(signature(function.program.function), numbers, strict=False)
+        declared = zip(signature(function.schedule.function), numbers, strict=False)
         for position, ((shape, dtype), number) in enumerate(declared):
             if is_weight := number in graph.constants:
                 template, knobs = function.schedule.template, function.schedule.knobs
-                number = weights.add(template.pack(knobs, position, graph.constants[number]), shape)
+                packed = template.pack(knobs, position, graph.constants[number])
+                number = weights.add(packed, shape, graph.provenance[number].names, function.name)
             arguments.append(Buffer(number, shape, dtype, is_weight))
         calls.append(Call(function.name, tuple(arguments)))
     inputs = (Buffer(i, s.shape, stored_dtype(s.dtype)) for i, s in enumerate(variant.inputs))

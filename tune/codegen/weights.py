@@ -1,112 +1,66 @@
-"""The two ways in which a module stores its packed weights. Equal ones are stored once."""
+"""The packed weights of a module. Equal ones are stored once. How, is up to the back end."""
 
 from __future__ import annotations
 
-import hashlib
 from abc import ABC, abstractmethod
-from pathlib import Path
+from collections import defaultdict
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import tvm
 from tvm import relax
 
-from fusetune.core import c_text
-from fusetune.core.arrays import ALIGNMENT, Array
+from fusetune.core.arrays import Array
+from fusetune.core.manifest import StoredWeights
+from fusetune.core.provenance import joined_names
 from fusetune.core.view import Shape
 
-_FUNCTION, _DATA = "fusetune_weight", "weights.bin"
-# The linker puts .lrodata last, so that gigabytes of it leave the code within reach of the rest.
-_SOURCE = """#include <tvm/ffi/c_api.h>
-
-__asm__(".pushsection .lrodata, \\"a\\"\\n.balign {alignment}\\n"
-        "fusetune_weights:\\n.incbin \\"{data}\\"\\n.popsection");
-extern char fusetune_weights[] __attribute__((visibility("hidden")));
-
-static DLTensor tensors[] = {{
-{tensors}
-}};
-
-int __tvm_ffi_{function}(void* self, const TVMFFIAny* args, int32_t count, TVMFFIAny* result) {{
-  *result = (TVMFFIAny){{.type_index = kTVMFFIDLTensorPtr, .v_ptr = &tensors[args[0].v_int64]}};
-  return 0;
-}}
-"""
+_GLANCE = 64
+"""So many evenly spaced bytes tell nearly all unequal weights apart, with no pass over them."""
 
 
 class Weights(ABC):
     def __init__(self) -> None:
-        self._numbers: dict[object, int] = {}
+        self._alike: dict[object, list[int]] = defaultdict(list)
         self._expressions: list[Any] = []
+        self.described: list[StoredWeights] = []
 
     @property
     def count(self) -> int:
         return len(self._expressions)
 
-    def add(self, packed: Array, shape: Shape) -> int:
-        """Store these weights unless equal ones are stored, and return their number."""
-        array = np.ravel(packed).reshape(shape)
-        key = array.dtype, shape, hashlib.sha256(np.ravel(array).data).digest()
-        if key not in self._numbers:
-            self._numbers[key] = self.count
-            self._expressions.append(self._store(array))
-        return self._numbers[key]
+    def add(self, packed: Array, shape: Shape, sources: tuple[str, ...], kernel: str) -> int:
+        """Store what `kernel` reads, unless equal weights are stored, and return their number."""
+        number = self._number(np.ravel(packed).reshape(shape))
+        old = self.described[number]
+        names, kernels = joined_names([old.sources, sources]), joined_names([old.kernels, [kernel]])
+        self.described[number] = replace(old, sources=names, kernels=kernels)
+        return number
+
+    def _number(self, array: Array) -> int:
+        data = np.ravel(array).view(np.uint8)
+        # An odd step meets each of an element's bytes in turn.
+        glance = data[:: (len(data) // _GLANCE) | 1].tobytes()
+        alike = self._alike[array.dtype, array.shape, glance]
+        for number in alike:
+            if np.array_equal(self._stored(number, len(data)), data):
+                return number
+        alike.append(self.count)
+        self._expressions.append(self._store(array))
+        self.described.append(StoredWeights((), (), array.shape, array.dtype.name))
+        return alike[-1]
 
     def expression(self, number: int) -> Any:
         """Return what gives these weights inside a Relax function."""
         return self._expressions[number]
 
     @abstractmethod
-    def _store(self, array: Array) -> Any: ...
+    def _store(self, array: Array) -> Any:
+        """Keep the next weights, and return their expression."""
+
+    @abstractmethod
+    def _stored(self, number: int, size: int) -> Array:
+        """Read back the `size` bytes of some weights."""
 
     def add_functions(self, builder: relax.BlockBuilder) -> None:  # noqa: B027 - most need none
         """Add the Relax functions through which others find the weights."""
-
-
-class UploadedWeights(Weights):
-    """Constants of TVM's machine, which copies them to the GPU when it starts."""
-
-    FUNCTION = "weights"
-    """Returns them all, for the launcher."""
-
-    def _store(self, array: Array) -> Any:
-        return relax.const(tvm.runtime.tensor(array))
-
-    def add_functions(self, builder: relax.BlockBuilder) -> None:
-        with builder.function(self.FUNCTION, []):
-            builder.emit_func_output(relax.Tuple(self._expressions))
-
-
-class MappedWeights(Weights):
-    """Read-only data of the library, which kernels read where the loader has mapped it.
-
-    The machine's constants would be in memory three times while they load, and once for each
-    machine and process after that.
-    """
-
-    def __init__(self, folder: Path) -> None:
-        super().__init__()
-        self._folder, self._tensors = folder, list[str]()
-
-    def _store(self, array: Array) -> Any:
-        with (self._folder / _DATA).open("ab") as file:
-            offset = file.tell()
-            file.writelines([np.ravel(array).data, bytes(-array.nbytes % ALIGNMENT)])
-        strides = [stride // array.itemsize for stride in array.strides]
-        self._tensors.append(
-            f"  {{fusetune_weights + {offset}, {{kDLCPU, 0}}, {array.ndim}, "
-            f"{c_text.dtype(array.dtype.name)}, {c_text.integers(array.shape)}, "
-            f"{c_text.integers(strides)}}},"
-        )
-        number, ty = len(self._tensors) - 1, relax.TensorType(list(array.shape), array.dtype.name)
-        return tvm.ir.Call(relax.ExternFunc(_FUNCTION), [relax.prim_value(number)], ty_args=[ty])
-
-    def write_sources(self) -> list[Path]:
-        """Return the C files that the library must be linked with."""
-        if not self._tensors:
-            return []
-        path, tensors = self._folder / "weights.c", "\n".join(self._tensors)
-        path.write_text(
-            _SOURCE.format(alignment=ALIGNMENT, data=_DATA, tensors=tensors, function=_FUNCTION)
-        )
-        return [path]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, ClassVar, get_args
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,8 @@ class Cpu:
     l1_bytes: int = field(default=32 << 10, compare=False)
     l2_bytes: int = field(default=512 << 10, compare=False)
 
+    timing_method: ClassVar[str] = ""
+
     @property
     def lanes(self) -> int:
         return INSTRUCTION_SETS[self.isa].lanes
@@ -58,6 +60,11 @@ class Cpu:
     def traits(self) -> tuple[int, ...]:
         """What a cost model needs to tell devices of this kind apart."""
         return self.threads, self.lanes
+
+    @property
+    def likeness(self) -> object:
+        """Where this is equal, one device's best schedule is trusted on another."""
+        return self.isa, self.threads
 
     @property
     def roofline(self) -> tuple[float, float, float]:
@@ -83,6 +90,9 @@ class Gpu:
     megahertz: int = field(compare=False)
     gigabytes_per_second: int = field(compare=False)
 
+    timing_method: ClassVar[str] = "graph"
+    """What its records say of a time that is one launch's share of a graph of many."""
+
     @property
     def capability(self) -> int:
         return int(self.isa.removeprefix("sm_"))
@@ -90,6 +100,10 @@ class Gpu:
     @property
     def traits(self) -> tuple[int, ...]:
         return self.multiprocessors, self.capability
+
+    @property
+    def likeness(self) -> object:
+        return self.isa
 
     @property
     def roofline(self) -> tuple[float, float, float]:
@@ -125,7 +139,7 @@ GPU_ARCHITECTURES = {
 
 def device_from_json(data: Mapping[str, Any]) -> Device:
     """Undo `dataclasses.asdict`."""
-    kinds: dict[str, type[Cpu] | type[Gpu]] = {"cpu": Cpu, "cuda": Gpu}
+    kinds: dict[str, type[Device]] = {each.kind: each for each in get_args(Device)}
     if (kind := kinds.get(data["kind"])) is None:
         raise ValueError(f"its device is of the unknown kind {data['kind']!r}")
     values: dict[str, Any] = {

@@ -10,16 +10,15 @@ from __future__ import annotations
 
 import hashlib
 import json
-import mmap
 import os
-import re
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, is_dataclass
+from functools import cache
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, get_args, get_origin, get_type_hints
 
-from fusetune.core.device import Device, Gpu, device_from_json
+from fusetune.core.device import Device, device_from_json
 from fusetune.core.errors import FusetuneError, summarize
 from fusetune.core.nested import Keys
 from fusetune.core.view import Shape
@@ -97,6 +96,19 @@ class Variant:
 
 
 @dataclass(frozen=True)
+class StoredWeights:
+    """One constant as the module holds it, packed for the `kernels` that read it.
+
+    `sources` are the source model's names for the weights that it was computed from.
+    """
+
+    sources: tuple[str, ...]
+    kernels: tuple[str, ...]
+    shape: Shape
+    dtype: str
+
+
+@dataclass(frozen=True)
 class Manifest:
     variants: tuple[Variant, ...]
     device: Device
@@ -105,11 +117,7 @@ class Manifest:
     """The CUDA release that wrote a GPU module's PTX, as the driver counts: 13020 for 13.2."""
     dependent_launch: bool = False
     format: int = FORMAT
-
-    @property
-    def has_launcher(self) -> bool:
-        """Whether the module replays its kernels as a CUDA graph by itself."""
-        return isinstance(self.device, Gpu) and self.format >= 2
+    weights: tuple[StoredWeights, ...] = ()
 
 
 def append_manifest(path: Path, manifest: Manifest) -> None:
@@ -155,13 +163,8 @@ def _read(file: BinaryIO, name: str) -> Manifest:
                 f"{name} has module format {data['format']}, and this fusetune reads up to "
                 f"{FORMAT}; upgrade fusetune"
             )
-        variants = tuple(map(_variant, data["variants"]))
-        device = device_from_json(data["device"])
-        if data["format"] == 1:
-            data["ptx_release"] = _find_ptx_release(file) if isinstance(device, Gpu) else 0
-            data["dependent_launch"] = False
-        rest = ("versions", "ptx_release", "dependent_launch", "format")
-        return Manifest(variants, device, *(data[name] for name in rest))
+        manifest: Manifest = _rebuilt(Manifest, data)
+        return manifest
     except (KeyError, TypeError, ValueError) as error:
         raise FusetuneError(
             f"cannot read the manifest of {name} ({summarize(error)}); if a newer fusetune wrote "
@@ -169,32 +172,24 @@ def _read(file: BinaryIO, name: str) -> Manifest:
         ) from error
 
 
-def _find_ptx_release(file: BinaryIO) -> int:
-    """Format 1 does not state it, but holds its PTX as text. CUDA 13.x writes PTX 9.x."""
-    with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
-        found = re.search(rb"\.version 9\.(\d+)\n\.target sm_", contents)
-        return 13000 + 10 * int(found[1]) if found else 0
+def _rebuilt(kind: Any, value: Any) -> Any:
+    """Undo `asdict` and JSON, by the annotation `kind`.
+
+    A field that is missing gets its default, and an unknown one is passed over. So a field with a
+    default can be added to any of the classes above, and modules of all releases still open.
+    """
+    if kind == Device:
+        return device_from_json(value)
+    if isinstance(kind, type) and is_dataclass(kind):
+        types = _field_types(kind)
+        return kind(**{name: _rebuilt(types[name], value[name]) for name in types.keys() & value})
+    if isinstance(value, list):
+        item = get_args(kind)[0] if get_origin(kind) is tuple else None
+        return tuple(_rebuilt(item, each) for each in value)
+    return value
 
 
-def _variant(data: Mapping[str, Any]) -> Variant:
-    """A field that is missing gets its default, and an unknown one is passed over."""
-
-    def rebuilt(kind: Any, key: str) -> tuple[Any, ...]:
-        names = {field.name for field in fields(kind)}
-        rows = ({name: row[name] for name in names & row.keys()} for row in data[key])
-        return tuple(
-            kind(**{name: tuple(v) if isinstance(v, list) else v for name, v in row.items()})
-            for row in rows
-        )
-
-    return Variant(
-        function=data["function"],
-        sizes=data["sizes"],
-        inputs=rebuilt(TensorSpec, "inputs"),
-        outputs=rebuilt(TensorSpec, "outputs"),
-        kernels=rebuilt(Kernel, "kernels"),
-        checks=rebuilt(Check, "checks"),
-    )
+_field_types = cache(get_type_hints)
 
 
 def _digest(file: BinaryIO, length: int) -> bytes:

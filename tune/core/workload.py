@@ -7,11 +7,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
-from typing import Any
+from typing import Any, TypeVar
 
-import numpy as np
+from fusetune.core.families import family_from_json
+from fusetune.core.families.family import Family
+from fusetune.core.families.group import Group
+from fusetune.core.operand import Operand
+from fusetune.core.precision import FULL, PRECISIONS, Precision
+from fusetune.core.view import View
 
-from fusetune.core.view import Shape, View
+F = TypeVar("F", bound=Family)
 
 ANCHOR = "y"
 """The name by which an epilogue reads its anchor's result."""
@@ -23,41 +28,6 @@ _TRANSCENDENTAL = {"power", "exp", "log", "erf", "tanh", "sigmoid", "silu", "gel
 def is_cheap_epilogue(ops: Sequence[str]) -> bool:
     """Tell whether these steps are only a few instructions for each element."""
     return len(ops) <= _CHEAP_STEPS and _TRANSCENDENTAL.isdisjoint(ops)
-
-
-@dataclass(frozen=True)
-class Operand:
-    """A buffer of `size` elements, and the map through which a kernel reads or writes it."""
-
-    dtype: str
-    size: int
-    view: View
-    constant: bool = False
-
-    @property
-    def shape(self) -> Shape:
-        return self.view.shape
-
-    @property
-    def touched_bytes(self) -> int:
-        """The bytes that the map reaches, each counted once."""
-        extents = (extent for axis in self.view.axes for extent, stride in axis if stride)
-        return prod(extents) * np.dtype(self.dtype).itemsize
-
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "dtype": self.dtype,
-            "size": self.size,
-            "axes": self.view.axes,
-            "offset": self.view.offset,
-            "constant": self.constant,
-        }
-
-    @staticmethod
-    def from_json(data: Mapping[str, Any]) -> Operand:
-        axes = tuple(tuple((int(e), int(s)) for e, s in axis) for axis in data["axes"])
-        view = View(axes, int(data["offset"]))
-        return Operand(str(data["dtype"]), int(data["size"]), view, bool(data["constant"]))
 
 
 @dataclass(frozen=True)
@@ -87,24 +57,31 @@ class Workload:
     The anchor of `family` reads `operands`. Each element of its result goes through `epilogue`,
     which may read `extras` at the same position, and is written to each of the outputs. A
     `prologue` applies to a row's elements or to attention's scores, and reads the last operands.
-    docs/records.md lists each family's `params`.
+    A product rounds its operands to its `precision`.
     """
 
-    family: str
-    params: Mapping[str, Any]
+    family: Family
     operands: tuple[Operand, ...]
     outputs: tuple[Operand, ...]
     extras: tuple[Operand, ...] = ()
     epilogue: tuple[Step, ...] = ()
     prologue: tuple[Step, ...] = ()
+    precision: Precision = FULL
     parts: tuple[Workload, ...] = ()
 
     @staticmethod
     def group(parts: Sequence[Workload]) -> Workload:
         """Return independent workloads as one, which takes all their inputs, then their outputs."""
+        if not parts:
+            raise ValueError("its group has no parts")
         inputs = tuple(each for part in parts for each in part.inputs)
         outputs = tuple(each for part in parts for each in part.outputs)
-        return Workload("group", {}, inputs, outputs, parts=tuple(parts))
+        return Workload(Group(), inputs, outputs, precision=parts[0].precision, parts=tuple(parts))
+
+    def attributes(self, kind: type[F]) -> F:
+        """Return `family`, to a template that knows of which kind it is."""
+        assert isinstance(self.family, kind)
+        return self.family
 
     @property
     def anchor_operands(self) -> int:
@@ -114,11 +91,8 @@ class Workload:
 
     @property
     def touched_bytes(self) -> int:
-        sizes = [each.touched_bytes for each in (*self.inputs, *self.outputs)]
-        if self.params.get("op") == "take":
-            # A look-up reads only the rows that it gives.
-            sizes[0] = min(sizes[0], sizes[-1])
-        return sum(sizes)
+        others = sum(each.touched_bytes for each in (*self.extras, *self.outputs))
+        return self.family.read_bytes(self.operands, self.outputs[-1]) + others
 
     @property
     def inputs(self) -> tuple[Operand, ...]:
@@ -141,24 +115,10 @@ class Workload:
     @cached_property
     def flops(self) -> int:
         """Floating-point operations by the textbook algorithm; 0 where they are not counted."""
-        elements = prod(self.output.shape)
         if self.parts:
             return sum(part.flops for part in self.parts)
-        if self.family == "attention":
-            _, depth, keys = self.operands[1].shape
-            return 2 * keys * (elements + elements // self.output.shape[-1] * depth)
-        if self.family == "matmul":
-            return 2 * elements * self.operands[0].shape[-1]
-        if self.family == "conv":
-            return 2 * elements * prod(self.operands[1].shape[1:])
-        if self.family == "pool":
-            return elements * int(prod(self.params["window"]))
-        return elements * len(self.epilogue)
-
-    @property
-    def precision(self) -> str:
-        """`fp16` if the anchor may round its operands to float16. Sums are always in float32."""
-        return self.parts[0].precision if self.parts else str(self.params.get("precision", "fp32"))
+        own = self.family.flops(self.operands, self.output.shape)
+        return prod(self.output.shape) * len(self.epilogue) if own is None else own
 
     @property
     def has_cheap_epilogue(self) -> bool:
@@ -166,20 +126,24 @@ class Workload:
 
     def skeleton(self) -> Workload:
         """Return what decides the best schedule: equal skeletons are searched only once."""
-        if self.family not in ("matmul", "conv") or not self.has_cheap_epilogue:
+        if not self.family.has_weights or not self.has_cheap_epilogue:
             return self
 
         def rebased(operands: tuple[Operand, ...]) -> tuple[Operand, ...]:
             return tuple(replace(each, view=View(each.view.axes)) for each in operands)
 
-        return Workload(self.family, self.params, rebased(self.operands), rebased(self.outputs[:1]))
+        operands, outputs = rebased(self.operands), rebased(self.outputs[:1])
+        return Workload(self.family, operands, outputs, precision=self.precision)
 
     def to_json(self) -> dict[str, Any]:
+        name, params = self.family.to_json()
         if self.parts:
-            return {"family": self.family, "parts": [part.to_json() for part in self.parts]}
+            return {"family": name, "parts": [part.to_json() for part in self.parts]}
+        if self.precision != FULL:
+            params["precision"] = self.precision.name
         return {
-            "family": self.family,
-            "params": dict(self.params),
+            "family": name,
+            "params": params,
             "operands": [operand.to_json() for operand in self.operands],
             "prologue": list(map(str, self.prologue)),
             "extras": [operand.to_json() for operand in self.extras],
@@ -189,14 +153,19 @@ class Workload:
 
     @staticmethod
     def from_json(data: Mapping[str, Any]) -> Workload:
-        if data["family"] == "group":
+        if data["family"] == Group.name:
             return Workload.group([Workload.from_json(part) for part in data["parts"]])
+        params = dict(data["params"])
+        # A later release's precision stays among the params, and so makes the family unknown.
+        precision = PRECISIONS.get(str(params.get("precision")), FULL)
+        if precision != FULL:
+            del params["precision"]
         return Workload(
-            family=str(data["family"]),
-            params=dict(data["params"]),
+            family=family_from_json(str(data["family"]), params),
             operands=tuple(map(Operand.from_json, data["operands"])),
             outputs=tuple(map(Operand.from_json, data["outputs"])),
             extras=tuple(map(Operand.from_json, data["extras"])),
             epilogue=tuple(map(Step.parse, data["epilogue"])),
             prologue=tuple(map(Step.parse, data["prologue"])),
+            precision=precision,
         )

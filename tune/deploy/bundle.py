@@ -10,12 +10,12 @@ from importlib import resources
 from pathlib import Path
 from typing import BinaryIO
 
-from fusetune.core.device import Gpu
 from fusetune.core.errors import FusetuneError
 from fusetune.core.files import replacing
 from fusetune.core.installation import package_folder, pinned_tvm
-from fusetune.core.manifest import Manifest, open_checked
+from fusetune.core.manifest import Manifest
 from fusetune.deploy.header import header
+from fusetune.runtime.loaders import ProgramNeeds, loader_for, read_module
 
 _ELF_MACHINES = {62: "x86_64", 183: "aarch64"}
 _README = """# A fusetune module for C and C++
@@ -37,19 +37,17 @@ Build the example in this folder, and run it from anywhere:
 
 The example does not check the file's checksum. `fusetune bundle` did, when it made this copy.
 """
-_FOR_GPUS = """
-The program needs NVIDIA's driver, and `libcudart.so.13` on the loader's path.
-"""
 
 
 def write_bundle(module: Path, folder: Path, runtime: Path | None = None) -> str:
     """Return the example's build line. `runtime` holds TVM's packages, if not those installed."""
-    file, manifest = open_checked(module)
+    file, manifest = read_module(module)
     with file:
-        libraries = ["tvm_runtime", *["tvm_runtime_cuda"] * isinstance(manifest.device, Gpu)]
+        needs = loader_for(manifest.device).program_needs(manifest)
+        libraries = ["tvm_runtime", *needs.libraries]
         copies = dict(_runtime_files(runtime, libraries, _machine(file)))
         line = _build_line(libraries)
-        texts = _texts(manifest, line)
+        texts = _texts(manifest, needs, line)
         _check_folder(folder)
         for name, text in texts.items():
             with replacing(folder / name) as target:
@@ -117,9 +115,9 @@ def _build_line(libraries: list[str]) -> str:
     )
 
 
-def _texts(manifest: Manifest, line: str) -> dict[str, str]:
+def _texts(manifest: Manifest, needs: ProgramNeeds, line: str) -> dict[str, str]:
     return {
-        "README.md": _README.format(line=line) + _FOR_GPUS * isinstance(manifest.device, Gpu),
+        "README.md": _README.format(line=line) + (needs.advice and f"\n{needs.advice}\n"),
         "example.c": resources.files("fusetune.deploy").joinpath("example.c").read_text("utf-8"),
         "model.h": header(manifest),
         "manifest.json": json.dumps(asdict(manifest), indent=2) + "\n",

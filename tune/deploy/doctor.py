@@ -85,7 +85,7 @@ def _tuning_packages() -> str:
 def _compiler() -> str:
     from fusetune.codegen.linker import find_linker
 
-    return find_linker(host.host_device(host.instruction_sets()[0], 1))
+    return find_linker(INSTRUCTION_SETS[host.instruction_sets()[0]].triple)
 
 
 def _gpu() -> str:
@@ -96,7 +96,7 @@ def _gpu() -> str:
 
 
 def _nvrtc() -> str:
-    from fusetune.codegen.nvrtc import check_nvrtc
+    from fusetune.backends.cuda.nvrtc import check_nvrtc
 
     gpu = driver.gpu_here()
     isa = gpu.isa if gpu else "sm_90"

@@ -8,8 +8,8 @@ import numpy as np
 
 from fusetune.core import c_text
 from fusetune.core.arrays import stored_dtype
-from fusetune.core.device import INSTRUCTION_SETS, Cpu
 from fusetune.core.manifest import Manifest, TensorSpec
+from fusetune.runtime.loaders import loader_for
 
 # Of an instruction set's flags, those that both GCC and Clang can ask about.
 _ASKABLE = ("sse4_2", "avx2", "fma", "bmi2", "avx512f", "avx512bw", "avx512dq", "avx512vl")
@@ -51,9 +51,9 @@ def _validator(name: str, spec: TensorSpec, low: int, high: int) -> str:
 
 def header(manifest: Manifest) -> str:
     """Describe the module's first set of sizes."""
-    device, variant = manifest.device, manifest.variants[0]
-    specs, on_cpu = (*variant.inputs, *variant.outputs), isinstance(device, Cpu)
-    flags = [each for each in _ASKABLE if on_cpu and each in INSTRUCTION_SETS[device.isa].flags]
+    loader, variant = loader_for(manifest.device), manifest.variants[0]
+    specs, needs = (*variant.inputs, *variant.outputs), loader.program_needs(manifest)
+    flags = [each for each in _ASKABLE if each in needs.processor_flags]
     tests = (f'__builtin_cpu_supports("{each.replace("_", ".")}")' for each in flags)
     macros = {
         "FUNCTION": c_text.literal(variant.function),
@@ -61,9 +61,9 @@ def header(manifest: Manifest) -> str:
         "OUTPUTS": len(variant.outputs),
         "RESULTS": len(variant.results),
         "CHECKS": len(variant.checks),
-        "HAS_LAUNCHER": int(manifest.has_launcher),
+        "HAS_LAUNCHER": int(needs.has_launcher),
         "MOST_AXES": max(1, *(len(spec.shape) for spec in specs)),
-        "THREADS": c_text.literal(str(device.threads if isinstance(device, Cpu) else 1)),
+        "THREADS": c_text.literal(str(loader.built_threads)),
         "CAN_RUN": f"({' && '.join(tests) or 1})",
         "USAGE": c_text.literal(
             f"example, and a file for each of {', '.join(s.name for s in specs)}"
@@ -81,7 +81,7 @@ def header(manifest: Manifest) -> str:
         c_text.macros(macros),
         _TYPES,
         *validators,
-        f"static const DLDevice device = {{{'kDLCPU' if on_cpu else 'kDLCUDA'}, 0}};\n",
+        f"static const DLDevice device = {{{needs.dlpack_device}, 0}};\n",
         c_text.array("Tensor inputs", inputs),
         c_text.array("Tensor outputs", (_tensor(spec, "NULL") for spec in variant.results)),
         c_text.array("Check checks", checks),

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Container
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from fusetune.core.families import FAMILIES
+from fusetune.core.families.family import Family
+from fusetune.core.precision import FULL, Precision
 from fusetune.core.quantization import Quantization
 from fusetune.fusion.ir.pattern import Pattern
 
@@ -34,9 +38,11 @@ FUSIONS = (
 class FusionOptions:
     disabled: frozenset[str] = frozenset()
     patterns: tuple[Pattern, ...] = ()
-    precision: str = "fp32"
+    precision: Precision = FULL
     dump_folder: Path | None = None
     quantization: Quantization | None = None
+    families: Container[type[Family]] = field(default_factory=lambda: FAMILIES)
+    """Those that the device has templates for. Another's operators become generic kernels."""
 
     def allows(self, fusion: str) -> bool:
         assert fusion in FUSIONS

@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import TypeVar
 
 import tvm
 
 from fusetune.core.errors import unsupported_operators
+from fusetune.core.families.group import Group
 from fusetune.core.files import replacing
+from fusetune.core.precision import FULL
+from fusetune.core.provenance import Provenance
 from fusetune.fusion.grouping.group import group
 from fusetune.fusion.grouping.recognize_patterns import check_pattern
-from fusetune.fusion.ir.calls import has_fixed_shape
+from fusetune.fusion.ir.calls import Expr, has_fixed_shape
 from fusetune.fusion.ir.fused import FusedGraph
 from fusetune.fusion.ir.graph import Graph
 from fusetune.fusion.kernels.batch_kernels import batch_kernels
 from fusetune.fusion.kernels.form_kernels import form_kernels
 from fusetune.fusion.kernels.group_kernels import group_kernels
-from fusetune.fusion.kernels.lower_precision import halve_precision
+from fusetune.fusion.kernels.lower_precision import lower_precision
 from fusetune.fusion.kernels.store_int8 import store_int8
 from fusetune.fusion.options import FusionOptions
 from fusetune.fusion.rewrites.fold_batch_norm import fold_batch_norm
@@ -29,6 +33,7 @@ from fusetune.fusion.rewrites.recognize_activations import recognize_activations
 from fusetune.fusion.rewrites.share_concats import share_concats
 from fusetune.fusion.rewrites.simplify import simplify
 from fusetune.fusion.rewrites.sink_scales import sink_scales
+from fusetune.fusion.rewrites.spell_out_attention import spell_out_attention
 from fusetune.fusion.rewrites.split_masks import split_masks
 from fusetune.fusion.rewrites.split_regions import split_regions
 from fusetune.fusion.rewrites.view_resizes import view_resizes
@@ -48,14 +53,18 @@ _REWRITES = (
     ("concat", share_concats),
     ("concat-regions", split_regions),
 )
-_MERGES = (("batching", batch_kernels), ("grouping", group_kernels))
 
 
-def fuse(module: tvm.IRModule, options: FusionOptions = FusionOptions()) -> FusedGraph:  # noqa: B008
+def fuse(
+    module: tvm.IRModule,
+    options: FusionOptions = FusionOptions(),  # noqa: B008
+    provenance: Mapping[Expr, Provenance] = {},
+) -> FusedGraph:
     for pattern in options.patterns:
         check_pattern(pattern)
     dump = _Dump(options)
-    graph = dump("import", Graph.from_module(module))
+    graph = dump("import", Graph.from_module(module, provenance))
+    graph = spell_out_attention(graph, options)
     for rewrite in _NORMALISATIONS:
         graph = dump(rewrite.__name__, rewrite(graph))
     graph = dump(
@@ -72,11 +81,12 @@ def fuse(module: tvm.IRModule, options: FusionOptions = FusionOptions()) -> Fuse
     fused = dump("form_kernels", replace(fused, operators=operators))
     if options.quantization:
         fused = dump("store_int8", store_int8(fused, biases=options.quantization.biases))
-    if options.precision == "fp16":
-        fused = dump("halve_precision", halve_precision(fused))
-    for fusion, merge in _MERGES:
-        if options.allows(fusion):
-            fused = dump(merge.__name__, merge(fused))
+    if options.precision != FULL:
+        fused = dump("lower_precision", lower_precision(fused, options.precision))
+    if options.allows("batching"):
+        fused = dump("batch_kernels", batch_kernels(fused))
+    if options.allows("grouping") and Group in options.families:
+        fused = dump("group_kernels", group_kernels(fused))
     return fused
 
 

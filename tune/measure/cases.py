@@ -11,13 +11,12 @@ import numpy as np
 
 from fusetune.core.arrays import FLOAT_RANGES, Array, random_array
 from fusetune.core.manifest import TensorSpec
+from fusetune.core.operand import Operand
 from fusetune.core.view import View
-from fusetune.core.workload import Operand, Workload
+from fusetune.core.workload import Workload
 from fusetune.frontends.unscheduled import run_unscheduled
 from fusetune.fusion.ir.fused import Access, FusedFunction, Unfused
 from fusetune.measure.compare import is_informative
-
-_INDEXING = ("take", "gather", "scatter", "index", "tir", "pattern")
 
 
 @dataclass(frozen=True)
@@ -63,7 +62,7 @@ def make_case(function: FusedFunction, seed: int = 0) -> Case:
 
 
 def _run(main: Any, part: Unfused, workload: Workload, inputs: Sequence[Array]) -> Iterator[Array]:
-    """Where a buffer is only stored in float16, the operators still take and give float32."""
+    """Where a buffer is only stored in a narrow type, the operators still take and give float32."""
 
     def logical(number: int, view: View) -> Array:
         return view.shifted(workload.inputs[number].view.offset).gather(inputs[number])
@@ -78,12 +77,6 @@ def _run(main: Any, part: Unfused, workload: Workload, inputs: Sequence[Array]) 
 
 
 def _spec(workload: Workload, operand: Operand) -> TensorSpec:
-    """Integers are drawn so that they are valid as weights, as indices, or else as divisors."""
-    op, values = str(workload.params.get("op", "")), (1, 8)
-    if workload.family != "generic" and operand.constant:
-        values = -3, 4
-    elif op.startswith(_INDEXING):
-        table, axis = workload.operands[0].shape, workload.params.get("attrs", {}).get("axis")
-        values = 0, max(1, table[axis] if isinstance(axis, int) else min(table, default=1))
-    drawn = values if "int" in operand.dtype else None
+    is_integer = "int" in operand.dtype
+    drawn = workload.family.valid_integers(workload.operands, operand) if is_integer else None
     return TensorSpec("", (operand.size,), operand.dtype, example_range=drawn)

@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from fusetune.core.arrays import Array, is_float
+from fusetune.core.precision import NARROW
 from fusetune.core.workload import Workload
 
-KERNEL_TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2}
-MODEL_TOLERANCES = {"fp32": 1e-3, "fp16": 3e-2}
 _ELEMENT_FACTOR = 10
 _NOISE_FACTOR = 4
 
@@ -26,8 +25,9 @@ class Comparison:
 
 
 def kernel_tolerance(workload: Workload) -> float:
-    rounds = any(output.dtype == "float16" for output in workload.outputs)
-    return KERNEL_TOLERANCES["fp16" if rounds else workload.precision]
+    """A kernel is no more exact than the types that it stores its results in."""
+    stored = (NARROW[output.dtype] for output in workload.outputs if output.dtype in NARROW)
+    return max(each.kernel_tolerance for each in (workload.precision, *stored))
 
 
 def is_informative(references: Sequence[Array]) -> bool:

@@ -32,11 +32,11 @@ _ENVIRONMENT = {"TVM_USE_RUNTIME_LIB": "1", "OPENBLAS_NUM_THREADS": "1"}
 Arrays = Mapping[str, Array]
 
 
-def run_in_fresh_process(module: Module, gpu: int | None, calls: Sequence[Arrays]) -> list[Arrays]:
-    """Return the outputs for each of the inputs in `calls`. `gpu` is None for a CPU's module."""
+def run_in_fresh_process(module: Module, place: str, calls: Sequence[Arrays]) -> list[Arrays]:
+    """Return the outputs for each of the inputs in `calls`. `place` is the device for `load`."""
     # These are the very bytes that `save` copies.
     descriptor = module._file.fileno()
-    options = {"threads": module.threads} if gpu is None else {"device": f"cuda:{gpu}"}
+    options = {"threads": module.threads, "device": place}
     finished = subprocess.run(
         [sys.executable, "-c", _BOOTSTRAP, *map(str, sys.path)],
         input=pickle.dumps((f"/proc/self/fd/{descriptor}", options, calls)),

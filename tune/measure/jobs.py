@@ -7,23 +7,17 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
-import tvm_ffi
-
-from fusetune.codegen.link import link
-from fusetune.codegen.lower import compile_function, signature
-from fusetune.codegen.spills import spilled_bytes
-from fusetune.core.device import Gpu
+from fusetune.backends.backend import LoadedKernel
+from fusetune.backends.guarded import Guarded
+from fusetune.backends.registry import backend_for
+from fusetune.codegen.lower import signature
 from fusetune.core.view import Shape
 from fusetune.fusion.ir.fused import Access, FusedFunction
 from fusetune.measure.cases import Case, make_case
 from fusetune.measure.compare import compare, kernel_tolerance
-from fusetune.measure.cpu_kernel import CpuKernel
-from fusetune.measure.cuda_kernel import CudaKernel
-from fusetune.measure.guarded import Guarded
-from fusetune.measure.timing import LoadedKernel, time_in_turn
+from fusetune.measure.timing import time_in_turn
 from fusetune.measure.worker import JobError
 from fusetune.records.record import Timing
-from fusetune.runtime.cuda_context import start_cuda
 from fusetune.schedules.template import Schedule
 
 
@@ -41,12 +35,12 @@ def write_case(function: FusedFunction, path: Path) -> None:
 
 
 def build(schedule: Schedule, library: Path) -> Built:
-    function, device = schedule.template.emit(schedule.knobs).function, schedule.template.device
-    module = compile_function(function, device)
-    if spilled := spilled_bytes(module, device):
+    backend = backend_for(schedule.template.device)
+    module = backend.compile_function(schedule.function)
+    if spilled := backend.spilled_bytes(module):
         raise JobError("spill", f"each thread would spill {spilled} bytes of registers")
-    link(module, device, library)
-    return Built(schedule, library, signature(function))
+    backend.link(module, library)
+    return Built(schedule, library, signature(schedule.function))
 
 
 def verify_and_time(built: Built, case_path: Path, writes: Sequence[Access]) -> list[Timing]:
@@ -80,9 +74,4 @@ def _load(built: Built, case: Case) -> tuple[LoadedKernel, list[Guarded]]:
     for position, values in enumerate(case.inputs):
         packed = template.pack(knobs, position, values) if position in constants else values
         arrays[position][...] = packed.reshape(arrays[position].shape)
-    if isinstance(template.device, Gpu):
-        start_cuda()
-    function = tvm_ffi.load_module(built.library, keep_module_alive=False)["kernel"]
-    if isinstance(template.device, Gpu):
-        return CudaKernel(function, buffers, constants), buffers
-    return CpuKernel(function, arrays, constants, template.device.threads), buffers
+    return backend_for(template.device).load_kernel(built.library, buffers, constants), buffers

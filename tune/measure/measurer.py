@@ -14,8 +14,8 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
+from fusetune.backends.registry import backend_for
 from fusetune.core import host
-from fusetune.core.device import Cpu
 from fusetune.core.scratch import scratch_folder
 from fusetune.core.workload import Workload
 from fusetune.fusion.ir.fused import FusedFunction
@@ -137,8 +137,8 @@ class Measurer:
             if (workload := candidate.function.workload) not in self._cases:
                 self._cases[workload] = self._building.submit(self._case, candidate.function)
             work += [self._cases[workload], self._build(candidate)]
-        is_cpu = any(isinstance(each.schedule.template.device, Cpu) for each in candidates)
-        if is_cpu and self._runners.is_local:
+        backends = (backend_for(each.schedule.template.device) for each in candidates)
+        if self._runners.is_local and any(each.times_on_the_host for each in backends):
             list(_results(work, deadline))
             for builder in self._builders:
                 builder.wait_until_ready()

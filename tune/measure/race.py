@@ -1,4 +1,4 @@
-"""Times two builds of one model against each other on a GPU, as a user would call them."""
+"""Times two builds of one model against each other, as a user would call them."""
 
 from __future__ import annotations
 
@@ -8,10 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import tvm
-
+from fusetune.backends.backend import Backend
 from fusetune.core.arrays import Array
-from fusetune.runtime.cuda_context import start_cuda, working_on
 from fusetune.runtime.module import Module
 
 _ROUNDS, _MOST_LOST_ROUNDS = 9, 1
@@ -35,19 +33,16 @@ class Race:
 
 
 def race_modules(
-    holder: Module, rival: Module, inputs: Sequence[Mapping[str, Array]], gpu: int
+    holder: Module, rival: Module, inputs: Sequence[Mapping[str, Array]], backend: Backend[Any]
 ) -> Race:
     """`inputs` has a set for each variant. The two take turns, and take turns at going first."""
-    device, ratios = start_cuda(gpu), []
-    with working_on(gpu):
-        resident = [{n: tvm.runtime.tensor(a, device) for n, a in own.items()} for own in inputs]
-    # The first round only warms both up.
-    for number in range(1 + _ROUNDS):
-        order = (holder, rival) if number % 2 else (rival, holder)
-        seconds = {each: sum(_turn(each, own) for own in resident) for each in order}
-        ratios.append(seconds[rival] / seconds[holder])
-    with working_on(gpu):
-        resident.clear()
+    ratios = []
+    with backend.resident(inputs) as resident:
+        # The first round only warms both up.
+        for number in range(1 + _ROUNDS):
+            order = (holder, rival) if number % 2 else (rival, holder)
+            seconds = {each: sum(_turn(each, own) for own in resident) for each in order}
+            ratios.append(seconds[rival] / seconds[holder])
     return Race.judge(ratios[1:])
 
 

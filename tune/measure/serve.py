@@ -17,7 +17,7 @@ import tvm
 from tvm.rpc.server import PopenRPCServerState
 from tvm.rpc.tracker import PopenTrackerServerState
 
-from fusetune.codegen.target import check_measurable, resolve_device
+from fusetune.backends.targets import check_measurable, resolve_device
 from fusetune.core.address import Address
 from fusetune.core.device import Device
 from fusetune.core.driver import gpu_index

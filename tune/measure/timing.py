@@ -3,25 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Protocol
 
 import numpy as np
 
+from fusetune.backends.backend import LoadedKernel
 from fusetune.records.record import Timing
-
-
-class LoadedKernel(Protocol):
-    """A function with its arguments, which lie inside the host buffers that it was made from."""
-
-    @property
-    def method(self) -> str:
-        """How it is timed, as its records will say."""
-
-    def run(self) -> None:
-        """Run once, and leave in those buffers all that was written."""
-
-    def take_turn(self) -> list[float]:
-        """Run for a few milliseconds, and return each run's seconds."""
 
 
 def time_in_turn(kernels: Sequence[LoadedKernel], turns: int) -> list[Timing]:

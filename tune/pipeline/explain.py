@@ -6,18 +6,15 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from fusetune.codegen.cuda_imports import cuda_sources
-from fusetune.codegen.lower import compile_function
-from fusetune.codegen.spills import spills
-from fusetune.core.device import Device, Gpu
+from fusetune.core.device import Device
 from fusetune.fusion.ir.fused import FusedGraph
 from fusetune.fusion.options import FUSIONS
 from fusetune.fusion.passes import fuse
 from fusetune.pipeline.progress import Reporter
 from fusetune.pipeline.request import Request
 from fusetune.pipeline.setting import prepare
-from fusetune.pipeline.stages import import_and_fuse
-from fusetune.search.choose import Choice, choose
+from fusetune.pipeline.stages import fusion_options, import_and_fuse
+from fusetune.search.choose import choose
 from fusetune.search.task import make_tasks
 
 
@@ -66,15 +63,21 @@ class Explanation:
 
 def explain(request: Request, reporter: Reporter, *, with_source: bool) -> Explanation:
     setting = prepare(request)
-    device = setting.device
-    (model, *_), (graph, *_), _ = import_and_fuse(request, device, reporter)
-    unfused = replace(request.fusion, disabled=frozenset(FUSIONS), dump_folder=None)
-    before, after = (_totals(each, device) for each in (fuse(model.module, unfused), graph))
-    chosen = {
-        c.task.workload: c
-        for c in choose(make_tasks([graph], device), setting.index, spills, shipped=request.shipped)
+    backend, device = setting.backend, setting.device
+    (model, *_), (graph, *_), _ = import_and_fuse(request, backend, reporter)
+    unfused = replace(
+        fusion_options(request, backend), disabled=frozenset(FUSIONS), dump_folder=None
+    )
+    before = _totals(fuse(model.module, unfused, model.traced.provenance), device)
+    after = _totals(graph, device)
+    tasks = make_tasks([graph], device)
+    choices = choose(tasks, setting.index, backend.spills, shipped=request.shipped)
+    chosen = {choice.task.workload: choice for choice in choices}
+    sources = {
+        workload: backend.source(choice.schedule.function, choice.task.name)
+        for workload, choice in chosen.items()
+        if with_source
     }
-    sources = {workload: _source(choice) for workload, choice in chosen.items() if with_source}
     kernels = (
         ExplainedKernel(
             name=choice.task.name,
@@ -108,12 +111,3 @@ def _totals(graph: FusedGraph, device: Device) -> Totals:
     flops, bandwidth, launch = device.roofline
     seconds = sum(launch + max(w.flops / flops, w.touched_bytes / bandwidth) for w in workloads)
     return Totals(len(workloads), sum(w.touched_bytes for w in workloads), 1e3 * seconds)
-
-
-def _source(choice: Choice) -> str:
-    """Return a GPU's CUDA C, or a CPU's scheduled TIR."""
-    template = choice.schedule.template
-    function = template.emit(choice.schedule.knobs).function
-    if not isinstance(template.device, Gpu):
-        return str(function.script(name=choice.task.name))
-    return "".join(cuda_sources(compile_function(function, template.device, choice.task.name)))

@@ -1,16 +1,19 @@
-"""Describes what the stages have chosen in a manifest, and has the module written and opened."""
+"""From the fused graphs and their chosen schedules to a module's file, with its manifest."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
-from fusetune.codegen.library import write_library
-from fusetune.codegen.nvrtc import nvrtc_release
-from fusetune.codegen.plan import ScheduledFunction
-from fusetune.core.device import Device, Gpu
-from fusetune.core.manifest import Kernel, Manifest, TensorSpec, Variant
+from fusetune.backends.backend import Backend
+from fusetune.codegen.plan import ScheduledFunction, make_plan
+from fusetune.core.errors import FusetuneError, summarize
+from fusetune.core.manifest import Kernel, Manifest, TensorSpec, Variant, append_manifest
 from fusetune.core.scratch import scratch_folder
 from fusetune.core.versions import versions
+from fusetune.core.workload import Workload
 from fusetune.frontends.model import Model
 from fusetune.fusion.ir.fused import FusedGraph, KernelCall
 from fusetune.runtime.module import Module, open_module
@@ -21,61 +24,73 @@ def function_name(variant: int) -> str:
     return f"main_{variant}" if variant else "main"
 
 
-def ptx_release(device: Device) -> int:
-    return nvrtc_release() if isinstance(device, Gpu) else 0
-
-
 def make_module(
     models: Sequence[Model],
     graphs: Sequence[FusedGraph],
     choices: Sequence[Choice],
-    device: Device,
-    gpu: int,
+    backend: Backend[Any],
     *,
     dependent_launch: bool = False,
-) -> Module:
-    """`gpu` is the number of the one that a GPU's module is opened on."""
+) -> tuple[Module, bool]:
+    """Return the module, and whether any of its kernels spills registers."""
     chosen = {choice.task.workload: choice for choice in choices}
+    pairs = enumerate(zip(models, graphs, strict=True))
+    variants = tuple(_variant(number, model, graph, chosen) for number, (model, graph) in pairs)
+    manifest = Manifest(variants, backend.device, versions(), backend.ptx_release, dependent_launch)
     functions = {
-        workload: ScheduledFunction(
-            c.task.name, c.schedule, c.schedule.template.emit(c.schedule.knobs)
-        )
-        for workload, c in chosen.items()
+        workload: ScheduledFunction(c.task.name, c.schedule) for workload, c in chosen.items()
     }
-
-    def kernel(call: KernelCall) -> Kernel:
-        choice = chosen[call.workload]
-        return Kernel(
-            name=choice.task.name,
-            ops=call.ops,
-            launches=functions[call.workload].program.launches,
-            origin=choice.origin,
-            template=choice.schedule.template.name,
-            knobs=choice.schedule.knobs,
-            time_ms=1e3 * choice.seconds,
-            flops=call.workload.flops,
-            traffic_bytes=call.workload.touched_bytes,
-        )
-
-    def variant(number: int, model: Model, graph: FusedGraph) -> Variant:
-        results = zip(model.output_names, graph.results, model.traced.forms, strict=False)
-        return Variant(
-            function=function_name(number),
-            sizes=model.sizing.sizes,
-            inputs=model.inputs,
-            outputs=tuple(
-                TensorSpec(name, result.shape, form.dtype, length_axis=form.length_axis)
-                for name, result, form in results
-            ),
-            kernels=tuple(map(kernel, graph.calls)),
-            checks=model.traced.checks,
-        )
-
-    variants = tuple(map(variant, range(len(models)), models, graphs))
-    manifest = Manifest(variants, device, versions(), ptx_release(device), dependent_launch)
     with scratch_folder() as folder:
         path = folder / "module.so"
-        write_library(manifest, graphs, functions, path)
-        if isinstance(device, Gpu):
-            return open_module(path, None, f"cuda:{gpu}", must_run=False)
-        return open_module(path, device.threads, None, must_run=False)
+        try:
+            spills = _write(manifest, graphs, functions, backend, path)
+        except Exception as error:
+            raise FusetuneError(f"compiling the module failed with {summarize(error)}") from error
+        return open_module(path, backend.built_threads, backend.place, must_run=False), spills
+
+
+def _write(
+    manifest: Manifest,
+    graphs: Sequence[FusedGraph],
+    functions: Mapping[Workload, ScheduledFunction],
+    backend: Backend[Any],
+    path: Path,
+) -> bool:
+    weights, pairs = backend.new_weights(path.parent), zip(manifest.variants, graphs, strict=True)
+    plans = [make_plan(variant, graph, functions, weights) for variant, graph in pairs]
+    compiled = backend.compile_module(plans, functions.values(), weights, manifest.dependent_launch)
+    backend.link(compiled, path, backend.write_sources(plans, weights, path.parent))
+    append_manifest(path, replace(manifest, weights=tuple(weights.described)))
+    return backend.spilled_bytes(compiled) > 0
+
+
+def _variant(
+    number: int, model: Model, graph: FusedGraph, chosen: Mapping[Workload, Choice]
+) -> Variant:
+    results = zip(model.output_names, graph.results, model.traced.forms, strict=False)
+    return Variant(
+        function=function_name(number),
+        sizes=model.sizing.sizes,
+        inputs=model.inputs,
+        outputs=tuple(
+            TensorSpec(name, result.shape, form.dtype, length_axis=form.length_axis)
+            for name, result, form in results
+        ),
+        kernels=tuple(_kernel(call, chosen[call.workload]) for call in graph.calls),
+        checks=model.traced.checks,
+    )
+
+
+def _kernel(call: KernelCall, choice: Choice) -> Kernel:
+    template, knobs = choice.schedule.template, choice.schedule.knobs
+    return Kernel(
+        name=choice.task.name,
+        ops=call.ops,
+        launches=len(template.launches(knobs)),
+        origin=choice.origin,
+        template=template.name,
+        knobs=knobs,
+        time_ms=1e3 * choice.seconds,
+        flops=call.workload.flops,
+        traffic_bytes=call.workload.touched_bytes,
+    )

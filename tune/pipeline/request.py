@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 import os
 from collections.abc import Iterable
@@ -15,15 +14,14 @@ from fusetune.core.arrays import read_npz
 from fusetune.core.driver import gpu_index
 from fusetune.core.errors import UsageError
 from fusetune.core.host import check_threads
+from fusetune.core.precision import PRECISIONS
 from fusetune.core.quantization import SCHEMES, Quantization
-from fusetune.frontends.inputs import DimOption, Given, collect_hints, parse_dims, parse_input
+from fusetune.frontends.inputs import Given, collect_hints, parse_dims, parse_input
 from fusetune.frontends.python_source import load_attribute
 from fusetune.fusion.ir.pattern import Pattern
 from fusetune.fusion.options import FUSIONS, FusionOptions
-from fusetune.measure.compare import MODEL_TOLERANCES
+from fusetune.pipeline.options import BuildOptions, PathLike, TuneOptions
 from fusetune.search.budget import Budget
-
-PathLike = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -45,80 +43,73 @@ class Request:
     rpc: Address | None
 
     @property
-    def gpu(self) -> int:
+    def device_index(self) -> int:
         """Which of this machine's GPUs runs what is built. With `rpc`, the target is another's."""
         return 0 if self.rpc else gpu_index(self.target) or 0
 
 
-def make_request(
-    model: Any,
-    example_inputs: Any,
-    budget: Budget | None,
-    *,
-    input: str | Iterable[str],
-    dim: DimOption,
-    weights: PathLike | None,
-    random_weights: bool,
-    target: str | None,
-    threads: int | None,
-    precision: str,
-    quantize: str | None,
-    quantize_bias: bool,
-    no_fuse: str | Iterable[str],
-    patterns: Pattern | str | Iterable[Pattern | str],
-    dump_ir: PathLike | None,
-    log: PathLike | None,
-    records: PathLike | Iterable[PathLike],
-    output: PathLike | None,
-    seed: int,
-    tolerance: float | None,
-    shipped_records: bool,
-    rpc: str | None,
-) -> Request:
+def make_request(options: BuildOptions) -> Request:
+    search = options if isinstance(options, TuneOptions) else None
+    budget = Budget.parse(search.budget, search.trials) if search else None
+    _check_values(options)
+    records = options.records
+    logs = [records] if isinstance(records, str | os.PathLike) else list(records)
+    sources = options.model, options.example_inputs, options.weights, options.log, *logs
+    read = (_path(each).resolve() for each in sources if isinstance(each, str | os.PathLike))
+    if (output := _optional_path(options.output)) and output.resolve() in read:
+        raise UsageError(
+            f"writing the module to {options.output} would replace a file that is read"
+        )
+    return Request(
+        model=options.model,
+        given=_given(options),
+        budget=budget,
+        target=options.target,
+        threads=None if options.threads is None else check_threads(options.threads),
+        fusion=_fusion(options),
+        log=_optional_path(options.log),
+        records=tuple(map(_path, logs)),
+        output=output,
+        seed=options.seed,
+        tolerance=options.tolerance,
+        shipped=options.shipped_records,
+        rpc=None if search is None or search.rpc is None else Address.parse(search.rpc),
+    )
+
+
+def _check_values(options: BuildOptions) -> None:
+    seed, tolerance = options.seed, options.tolerance
     if type(seed) is not int or seed < 0:
         raise UsageError(f"the seed must be a whole number of at least 0, not {seed!r}")
-    if precision not in tuple(MODEL_TOLERANCES):
-        raise UsageError(f"the precision must be fp32 or fp16, not {precision!r}")
-    if quantize not in (None, *SCHEMES) or (quantize_bias and not quantize):
+    if options.precision not in tuple(PRECISIONS):
+        names = " or ".join(PRECISIONS)
+        raise UsageError(f"the precision must be {names}, not {options.precision!r}")
+    if options.quantize not in (None, *SCHEMES) or (options.quantize_bias and not options.quantize):
         raise UsageError(f"--quantize takes {' or '.join(SCHEMES)}, and --quantize-bias needs it")
     if tolerance is not None and not (
         isinstance(tolerance, int | float) and 0 < tolerance < math.inf
     ):
         raise UsageError(f"the tolerance must be a number above 0, not {tolerance!r}")
-    sources = [model, example_inputs, weights, log]
-    if isinstance(example_inputs, str | os.PathLike):
-        example_inputs = read_npz(_path(example_inputs))
-    logs = [records] if isinstance(records, str | os.PathLike) else list(records)
-    paths = [_path(each) for each in (*sources, *logs) if isinstance(each, str | os.PathLike)]
-    if output is not None and _path(output).resolve() in map(Path.resolve, paths):
-        raise UsageError(f"writing the module to {output} would replace a file that is read")
-    dims = parse_dims(dim)
-    shapes = (parse_input(text, dims) for text in ([input] if isinstance(input, str) else input))
-    hints = (*collect_hints(example_inputs), *shapes)
-    return Request(
-        model=model,
-        given=Given(hints, dims, None if weights is None else _path(weights), random_weights, seed),
-        budget=budget,
-        target=target,
-        threads=None if threads is None else check_threads(threads),
-        fusion=FusionOptions(
-            _disabled(no_fuse),
-            _patterns(patterns),
-            precision,
-            None if dump_ir is None else _path(dump_ir),
-            Quantization(quantize == "int8", quantize_bias) if quantize else None,
-        ),
-        log=None if log is None else _path(log),
-        records=tuple(map(_path, logs)),
-        output=None if output is None else _path(output),
-        seed=seed,
-        tolerance=tolerance,
-        shipped=shipped_records,
-        rpc=None if rpc is None else Address.parse(rpc),
+
+
+def _given(options: BuildOptions) -> Given:
+    examples, dims, texts = options.example_inputs, parse_dims(options.dim), options.input
+    if isinstance(examples, str | os.PathLike):
+        examples = read_npz(_path(examples))
+    shapes = (parse_input(text, dims) for text in ([texts] if isinstance(texts, str) else texts))
+    hints, weights = (*collect_hints(examples), *shapes), _optional_path(options.weights)
+    return Given(hints, dims, weights, options.random_weights, options.seed)
+
+
+def _fusion(options: BuildOptions) -> FusionOptions:
+    scheme = options.quantize
+    return FusionOptions(
+        _disabled(options.no_fuse),
+        _patterns(options.patterns),
+        PRECISIONS[options.precision],
+        _optional_path(options.dump_ir),
+        Quantization(scheme == "int8", options.quantize_bias) if scheme else None,
     )
-
-
-KEYWORDS = inspect.getfullargspec(make_request).kwonlyargs
 
 
 def _disabled(no_fuse: str | Iterable[str]) -> frozenset[str]:
@@ -143,3 +134,7 @@ def _patterns(given: Pattern | str | Iterable[Pattern | str]) -> tuple[Pattern, 
 
 def _path(path: PathLike) -> Path:
     return Path(path).expanduser()
+
+
+def _optional_path(path: PathLike | None) -> Path | None:
+    return None if path is None else _path(path)

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from fusetune.codegen.target import check_measurable, check_tools, resolve_device
-from fusetune.core.device import Device, Gpu
+from fusetune.backends.backend import Backend
+from fusetune.backends.registry import BACKENDS, backend_for
+from fusetune.backends.targets import check_measurable, resolve_device
+from fusetune.core.device import Device
 from fusetune.core.errors import UsageError
 from fusetune.core.files import check_writable
+from fusetune.core.precision import Precision
 from fusetune.measure.remote import connect
 from fusetune.measure.runners import Runners
 from fusetune.pipeline.request import Request
@@ -18,12 +22,17 @@ from fusetune.records.log import check_appendable, default_log, read_logs
 
 @dataclass(frozen=True)
 class Setting:
-    """The device, the records at hand, and the runners of a device that is elsewhere."""
+    """The device's back end, the records at hand, and the runners of a device that is elsewhere."""
 
-    device: Device
+    backend: Backend[Any]
     log: Path
     index: RecordIndex
     remote: Runners | None
+
+    @property
+    def device(self) -> Device:
+        device: Device = self.backend.device
+        return device
 
 
 def prepare(request: Request) -> Setting:
@@ -36,21 +45,28 @@ def prepare(request: Request) -> Setting:
     # Only a log that the user named for `build` has to exist.
     own_log = [log] if log.exists() or (request.log and request.budget is None) else []
     index = RecordIndex(read_logs([*own_log, *request.records]))
-    device, remote = _device(request, index)
-    return Setting(device, log, index, remote)
+    backend, remote = _backend(request, index)
+    return Setting(backend, log, index, remote)
 
 
-def _device(request: Request, index: RecordIndex) -> tuple[Device, Runners | None]:
+def _backend(request: Request, index: RecordIndex) -> tuple[Backend[Any], Runners | None]:
     if request.rpc is None:
         device, remote = resolve_device(request.target, request.threads, index.devices), None
     else:
         device, remote = connect(request.rpc, request.target, request.threads)
-    if not isinstance(device, Gpu) and request.fusion.precision != "fp32":
-        raise UsageError(
-            f"--precision {request.fusion.precision} is for GPUs, and the target is the CPU; "
-            "leave it out, or name a GPU, as in --target cuda:sm_90"
-        )
+    backend = backend_for(device, request.device_index)
+    _check_precision(request.fusion.precision, backend)
     if request.budget is not None and remote is None:
-        check_measurable(device, request.gpu)
-    check_tools(device)
-    return device, remote
+        check_measurable(device, request.device_index)
+    backend.check_tools()
+    return backend, remote
+
+
+def _check_precision(precision: Precision, backend: Backend[Any]) -> None:
+    if precision.back_ends is not None and backend.kind not in precision.back_ends:
+        other = BACKENDS[precision.back_ends[0]]
+        raise UsageError(
+            f"--precision {precision.name} is for {other.title}s, and the target is the "
+            f"{backend.title}; leave it out, or name a {other.title}, as in --target "
+            f"{other.example_target}"
+        )

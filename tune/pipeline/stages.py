@@ -3,39 +3,37 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from fusetune.codegen import dependent_launch
-from fusetune.codegen.spills import spills
-from fusetune.codegen.target import check_sizes
-from fusetune.core.device import Device, Gpu
-from fusetune.core.driver import local_gpu
-from fusetune.core.host import host_device
-from fusetune.core.obstacles import obstacle
+from fusetune.backends.backend import Backend
+from fusetune.core.device import Device
+from fusetune.core.precision import HALF
 from fusetune.frontends.model import Model, Reference
+from fusetune.frontends.quantize import quantize
 from fusetune.frontends.resolve import import_model
-from fusetune.frontends.rounding import round_models
 from fusetune.fusion.ir.fused import FusedGraph
 from fusetune.fusion.options import FusionOptions
 from fusetune.fusion.passes import fuse
-from fusetune.measure.compare import MODEL_TOLERANCES
 from fusetune.measure.fresh_process import run_in_fresh_process
 from fusetune.measure.measurer import Measurer
 from fusetune.measure.race import Race, race_modules
 from fusetune.measure.verify_module import draw_samples, largest_error, verify_module
-from fusetune.pipeline.make_module import function_name, make_module, ptx_release
+from fusetune.pipeline.make_module import function_name, make_module
 from fusetune.pipeline.progress import Reporter
 from fusetune.pipeline.request import Request
 from fusetune.pipeline.setting import Setting, prepare
-from fusetune.records.log import append_records, check_appendable
+from fusetune.records.log import append_records
 from fusetune.records.record import Record
 from fusetune.runtime.latency import median_latency_ms
 from fusetune.runtime.module import Module
-from fusetune.search.choose import choose, make_model
+from fusetune.schedules.registry import families_on
+from fusetune.search.choose import Choice, choose, make_model
+from fusetune.search.cost_model import CostModel
 from fusetune.search.task import Task, make_tasks
 from fusetune.search.tuner import Tuner
 
@@ -75,40 +73,42 @@ class Outcome:
 
 
 def import_and_fuse(
-    request: Request, device: Device, reporter: Reporter
+    request: Request, backend: Backend[Any], reporter: Reporter
 ) -> tuple[list[Model], list[FusedGraph], Reference]:
     """Return the model at each of its sizes, the same fused, and its reference before rounding."""
     reporter.stage("importing the model")
     models = import_model(request.model, request.given)
     original = models[0].reference
     if request.fusion.quantization:
-        models = round_models(models, request.fusion.quantization)
-    graphs = [fuse(m.module, _fusion(request, i)) for i, m in enumerate(models)]
-    check_sizes((workload for graph in graphs for workload in graph.functions), device)
+        models = quantize(models, request.fusion.quantization)
+    graphs = [
+        fuse(model.module, fusion_options(request, backend, number), model.traced.provenance)
+        for number, model in enumerate(models)
+    ]
+    backend.check_sizes(workload for graph in graphs for workload in graph.functions)
     return models, graphs, original
 
 
-def _fusion(request: Request, variant: int) -> FusionOptions:
+def fusion_options(request: Request, backend: Backend[Any], variant: int = 0) -> FusionOptions:
     folder = request.fusion.dump_folder
-    if folder is None or not variant:
-        return request.fusion
-    return replace(request.fusion, dump_folder=folder / function_name(variant))
+    folder = folder / function_name(variant) if folder and variant else folder
+    return replace(request.fusion, dump_folder=folder, families=families_on(backend.device))
 
 
 def compile_model(request: Request, reporter: Reporter) -> Outcome:
     """Search if the request has a budget, then build."""
     setting = prepare(request)
-    device, log, index = setting.device, setting.log, setting.index
-    cannot_run = obstacle(device, request.gpu, ptx_release(device))
+    backend, device = setting.backend, setting.device
+    cannot_run = backend.obstacle(backend.ptx_release)
     # The workers start while the model is imported.
-    measuring = nullcontext() if request.budget is None else Measurer(setting.remote, request.gpu)
+    measuring = nullcontext() if request.budget is None else Measurer(setting.remote, backend.index)
     with measuring as measurer:
-        models, graphs, original = import_and_fuse(request, device, reporter)
+        models, graphs, original = import_and_fuse(request, backend, reporter)
         samples = [] if cannot_run else [draw_samples(each, request.seed) for each in models]
         tasks = make_tasks(graphs, device)
-        search = (
-            _search(request, setting, tasks, measurer, reporter) if measurer else SearchResult()
-        )
+        cost_model, search = make_model(tasks, setting.index, request.shipped), SearchResult()
+        if measurer:
+            search = _search(request, setting, tasks, cost_model, measurer, reporter)
     unused = (each.reason for each in graphs[0].refusals if each.fusion == "patterns")
     left = [each.ops for each in graphs[0].refusals if each.fusion == "quantize"]
     notes = [*models[0].notes, *dict.fromkeys(unused), *search.notes]
@@ -116,9 +116,8 @@ def compile_model(request: Request, reporter: Reporter) -> Outcome:
         notes.append(f"{len(left)} layer(s) keep float32 weights; `fusetune explain` says why")
 
     reporter.stage("building the module")
-    choices = choose(tasks, index, spills, shipped=request.shipped)
-    make = partial(make_module, models, graphs, choices, device, request.gpu)
-    module, race = make(), None
+    choosing = partial(choose, tasks, setting.index, shipped=request.shipped, model=cost_model)
+    (module, choices), race = _build(models, graphs, choosing, backend), None
     error: float | None = None
     quantization_error: float | None = None
     latencies: tuple[float | None, ...] = (None,) * len(models)
@@ -127,22 +126,16 @@ def compile_model(request: Request, reporter: Reporter) -> Outcome:
             f"nothing was run, so the module is neither verified nor timed: it {cannot_run}",
         )
     else:
-        here = (
-            local_gpu(request.gpu)
-            if isinstance(device, Gpu)
-            else host_device(device.isa, device.threads)
-        )
-        if device != here:
+        if device != (here := backend.device_here()):
             notes.append(f"the module was verified and timed on this machine's {here}")
-        elif _races_dependent_launch(module, device) and not search.was_interrupted:
+        elif _races_dependent_launch(module, backend) and not search.was_interrupted:
             reporter.stage("timing the module with and without dependent launch")
-            rival = make(dependent_launch=True)
-            race = race_modules(module, rival, [own[0].inputs for own in samples], request.gpu)
+            rival, _ = make_module(models, graphs, choices, backend, dependent_launch=True)
+            race = race_modules(module, rival, [own[0].inputs for own in samples], backend)
             module = rival if race.is_won else module
         reporter.stage(f"verifying against {models[0].reference.name}")
         calls = [sample.inputs for own in samples for sample in own]
-        gpu = request.gpu if isinstance(device, Gpu) else None
-        results = iter(run_in_fresh_process(module, gpu, calls))
+        results = iter(run_in_fresh_process(module, backend.place, calls))
         verdicts = [
             verify_module([next(results) for _ in own], model, own, _tolerance(request, model))
             for model, own in zip(models, samples, strict=True)
@@ -157,7 +150,7 @@ def compile_model(request: Request, reporter: Reporter) -> Outcome:
     return Outcome(
         module=module,
         device=device,
-        log=log,
+        log=setting.log,
         search=search,
         latencies_ms=latencies,
         dependent_launch=race,
@@ -169,12 +162,26 @@ def compile_model(request: Request, reporter: Reporter) -> Outcome:
     )
 
 
-def _races_dependent_launch(module: Module, device: Device) -> bool:
+def _build(
+    models: Sequence[Model],
+    graphs: Sequence[FusedGraph],
+    choosing: Callable[..., list[Choice]],
+    backend: Backend[Any],
+) -> tuple[Module, list[Choice]]:
+    """A schedule that was never measured seldom spills. So kernels are compiled one by one, to
+    find those that do, only once the whole module has shown that there is one.
+    """
+    module, spills = make_module(models, graphs, choices := choosing(), backend)
+    if spills and (careful := choosing(backend.spills)) != choices:
+        return make_module(models, graphs, careful, backend)[0], careful
+    return module, choices
+
+
+def _races_dependent_launch(module: Module, backend: Backend[Any]) -> bool:
     """The second build is worth its time only to a user who has tuned."""
     kernels = [kernel for variant in module.variants for kernel in variant.kernels]
     return (
-        isinstance(device, Gpu)
-        and device.capability >= dependent_launch.OLDEST_CAPABILITY
+        backend.can_launch_dependently
         and any(sum(each.launches for each in variant.kernels) > 1 for variant in module.variants)
         and any(kernel.origin == "measured" for kernel in kernels)
     )
@@ -184,14 +191,15 @@ def _search(
     request: Request,
     setting: Setting,
     tasks: Sequence[Task],
+    model: CostModel,
     measurer: Measurer,
     reporter: Reporter,
 ) -> SearchResult:
     assert request.budget is not None
-    check_appendable(setting.log)
+    # A log that cannot be created fails here, before the first trial.
+    append_records(setting.log, [])
     reporter.stage(f"searching {len(tasks)} distinct kernels for {setting.device}")
     start, was_interrupted = time.monotonic(), False
-    model = make_model(tasks, setting.index, request.shipped)
 
     def save(record: Record) -> None:
         append_records(setting.log, [record])
@@ -216,6 +224,6 @@ def _search(
 
 
 def _tolerance(request: Request, model: Model) -> float:
-    """A source that computes in float16 is no more exact than a module that does."""
-    precision = "fp16" if model.traced.widened else request.fusion.precision
-    return request.tolerance or MODEL_TOLERANCES[precision]
+    """A source that computes in half precision is no more exact than a module that does."""
+    precisions = request.fusion.precision, *[HALF] * model.traced.widened
+    return request.tolerance or max(each.model_tolerance for each in precisions)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import tvm_ffi
@@ -14,11 +14,13 @@ from fusetune.core.arrays import Array, aligned_empty, is_aligned, stored_dtype
 from fusetune.core.manifest import TensorSpec, Variant
 from fusetune.runtime.forks import fork_barrier
 from fusetune.runtime.inputs import checked, host_array
-from fusetune.runtime.library import start_machine
+from fusetune.runtime.library import open_library, start_machine
 from fusetune.runtime.threads import use_threads
 
 _LARGEST_COPIED_BYTES = 1 << 15
 """Up to here, copying an input is quicker than lending it to TVM."""
+
+_loading = fork_barrier()
 
 
 class _Slot:
@@ -71,3 +73,9 @@ class CpuExecutor(threading.local):
             tensors = list(map(_Slot.tensor, slots, values))
             results = function(*tensors)
             return checked(self._variants[number], list(map(np.from_dlpack, results)))
+
+
+def start_executor(file: BinaryIO, variants: Sequence[Variant], threads: int) -> CpuExecutor:
+    with _loading:
+        library = open_library(file)
+    return CpuExecutor(library, variants, threads)

@@ -13,7 +13,7 @@ import tvm_ffi
 
 from fusetune.core.arrays import stored_dtype
 from fusetune.core.errors import FusetuneError, summarize
-from fusetune.core.manifest import Manifest
+from fusetune.core.manifest import Variant
 from fusetune.runtime.cuda_context import check_process, start_cuda, working_on
 from fusetune.runtime.cuda_launchers import GraphLauncher, Launcher, SingleLauncher, retire
 from fusetune.runtime.cuda_outputs import output_pool
@@ -45,13 +45,21 @@ def _failure(error: Exception) -> FusetuneError:
 class CudaExecutor:
     """Picks a call's stream, and makes its outputs where its inputs are."""
 
-    def __init__(self, file: BinaryIO, manifest: Manifest, index: int, defers_checks: bool) -> None:
-        self._file, self._variants = file, manifest.variants
+    def __init__(
+        self,
+        file: BinaryIO,
+        variants: Sequence[Variant],
+        index: int,
+        defers_checks: bool,
+        *,
+        has_launcher: bool,
+    ) -> None:
+        self._file, self._variants = file, variants
         self._index, self._device, self._defers_checks = index, start_cuda(index), defers_checks
-        if manifest.has_launcher:
+        if has_launcher:
             self._start(lambda: GraphLauncher(file, index, defers_checks))
         else:
-            self._start(lambda: SingleLauncher(file, index, manifest.variants))
+            self._start(lambda: SingleLauncher(file, index, variants))
         self._pool = output_pool(index)
         self._lengths = [each.results[len(each.outputs) :] for each in self._variants]
         self._shelves = [list(map(self._pool.shelf, each.outputs)) for each in self._variants]

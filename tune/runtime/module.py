@@ -4,48 +4,21 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO, Protocol
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from fusetune.core import driver, host
 from fusetune.core.arrays import bfloat16, from_stored, to_torch
-from fusetune.core.device import Cpu
 from fusetune.core.errors import FusetuneError, UsageError
 from fusetune.core.files import replacing
-from fusetune.core.manifest import Kernel, Manifest, TensorSpec, Variant, open_checked
+from fusetune.core.manifest import Kernel, Manifest, TensorSpec, Variant
 from fusetune.core.nested import is_nested
-from fusetune.core.obstacles import obstacle
-from fusetune.runtime.cpu import CpuExecutor
-from fusetune.runtime.forks import fork_barrier
 from fusetune.runtime.inputs import VariantPicker, by_name, flattened, is_torch
 from fusetune.runtime.lengths import trimmed
-from fusetune.runtime.library import open_library
-
-_loading = fork_barrier()
-
-
-class _Executor(Protocol):
-    def run(self, number: int, values: Sequence[Any]) -> list[Any]:
-        """Run the variant of that number, and return its `results`."""
-
-    def synchronize(self) -> None: ...
-
-    def instrument(self, hook: Callable[[str], None]) -> None:
-        """From now on, call `hook` with each step's name as it starts, and once it has ended."""
-
-
-def _start(file: BinaryIO, manifest: Manifest, threads: int, gpu: int, defers: bool) -> _Executor:
-    if isinstance(manifest.device, Cpu):
-        with _loading:
-            library = open_library(file)
-        return CpuExecutor(library, manifest.variants, threads)
-    # Only a GPU needs TVM's Python package.
-    from fusetune.runtime.cuda import CudaExecutor
-
-    return CudaExecutor(file, manifest, gpu, defers)
+from fusetune.runtime.loaders import LOADERS, loader_for, read_module
 
 
 class Module:
@@ -56,7 +29,7 @@ class Module:
     """
 
     def __init__(
-        self, file: BinaryIO, manifest: Manifest, threads: int, gpu: int = 0, defers: bool = False
+        self, file: BinaryIO, manifest: Manifest, threads: int, index: int = 0, defers: bool = False
     ) -> None:
         # Holding the file open lets `save` work after its path is replaced or deleted.
         self._file = file
@@ -70,8 +43,9 @@ class Module:
             bfloat16()
         self._has_lengths = any(each.results != each.outputs for each in manifest.variants)
         self._picker = VariantPicker(manifest.variants)
-        self._obstacle = obstacle(manifest.device, gpu, manifest.ptx_release)
-        self._executor = None if self._obstacle else _start(file, manifest, threads, gpu, defers)
+        loader = loader_for(manifest.device, index)
+        self._obstacle = loader.obstacle(manifest.ptx_release)
+        self._executor = None if self._obstacle else loader.start(file, manifest, threads, defers)
 
     @property
     def variants(self) -> tuple[Variant, ...]:
@@ -191,27 +165,24 @@ def open_module(
     must_run: bool,
     defers: bool = False,
 ) -> Module:
-    file, manifest = open_checked(Path(path).expanduser())
+    file, manifest = read_module(Path(path).expanduser())
     try:
-        gpu = _chosen_gpu(device, manifest, path)
-        if must_run and (reason := obstacle(manifest.device, gpu, manifest.ptx_release)):
+        loader = loader_for(manifest.device, _chosen_index(device, manifest, path))
+        if must_run and (reason := loader.obstacle(manifest.ptx_release)):
             raise FusetuneError(f"{path} {reason}")
         if threads is not None:
             host.check_threads(threads)
-        if not isinstance(manifest.device, Cpu):
-            return Module(file, manifest, 1, gpu, defers)
-        return Module(
-            file, manifest, threads or min(manifest.device.threads, host.physical_cores())
-        )
+        return Module(file, manifest, loader.threads(threads), loader.index, defers)
     except BaseException:
         file.close()
         raise
 
 
-def _chosen_gpu(device: object, manifest: Manifest, path: str | os.PathLike[str]) -> int:
+def _chosen_index(device: object, manifest: Manifest, path: str | os.PathLike[str]) -> int:
     name, index = manifest.device.kind if device is None else str(device), driver.gpu_index(device)
-    if index is None and name not in ("cpu", "cuda"):
-        raise UsageError(f"the device must be 'cpu', 'cuda', or one such as 'cuda:1', not {name!r}")
+    if index is None and name not in LOADERS:
+        kinds = ", ".join(map(repr, LOADERS))
+        raise UsageError(f"the device must be {kinds}, or one such as 'cuda:1', not {name!r}")
     if not name.startswith(manifest.device.kind):
         raise FusetuneError(
             f"{path} was built for {manifest.device}, and cannot run on {name}; build it again "

@@ -46,9 +46,10 @@ def choose(
     spills: Callable[[Schedule, str], bool] = lambda schedule, name: False,
     *,
     shipped: bool = False,
+    model: CostModel | None = None,
 ) -> list[Choice]:
     """Take the best record; else the valid schedule nearest to the most similar one; else the
-    prediction. `spills` weeds out what was never measured.
+    prediction. `spills` weeds out what was never measured. `model` has learnt all of `index`.
     """
     measured = {
         task: Choice(task, schedule, "measured", standing.seconds)
@@ -57,7 +58,8 @@ def choose(
     }
     if len(measured) == len(tasks):
         return list(measured.values())
-    model = make_model(tasks, index, shipped)
+    model = model or make_model(tasks, index, shipped)
+    model.catch_up()
     donors = Donors(index, shipped_records() if shipped else ())
 
     def guess(task: Task) -> Choice:

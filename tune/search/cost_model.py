@@ -84,6 +84,11 @@ class CostModel:
         if isinstance(record.outcome, Timing):
             self._records[record.template].append(record)
 
+    def catch_up(self) -> None:
+        """From now on, predict what a new model would from the same records."""
+        current = self._boosters.items()
+        self._boosters = {name: own for name, own in current if own[0] == len(self._records[name])}
+
     def predict(self, tables: Sequence[Features]) -> Floats:
         """Return seconds for the rows of all the tables."""
         return np.asarray(np.exp(np.concatenate(list(map(self._log_seconds, tables)))))

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from math import inf, log2, prod
+from math import inf, log2
 
-from fusetune.core.device import Device, Gpu
+from fusetune.core.device import Device
 from fusetune.core.workload import Workload
 from fusetune.records.index import RecordIndex, ScheduleKey
 from fusetune.records.record import Record
@@ -31,21 +31,19 @@ class Donors:
     """The shipped records give only twins: the cost model knows the rest of what they say."""
 
     def __init__(self, index: RecordIndex, shipped: Iterable[Record]) -> None:
-        self._groups: dict[tuple[str, str], list[tuple[RecordIndex, Workload, Device]]] = (
+        self._groups: dict[tuple[str, type], list[tuple[RecordIndex, Workload, Device]]] = (
             defaultdict(list)
         )
         self._own = index
         for each in (index, RecordIndex(shipped)):
             for workload, device in each.groups:
-                self._groups[device.kind, workload.family].append((each, workload, device))
+                self._groups[device.kind, type(workload.family)].append((each, workload, device))
 
     def nearest(self, task: Task) -> Donor | None:
         skeleton, found = task.workload.skeleton(), []
-        for index, workload, device in self._groups[task.device.kind, task.workload.family]:
-            is_alike = device.isa == task.device.isa and (
-                isinstance(device, Gpu) or device.traits == task.device.traits
-            )
+        for index, workload, device in self._groups[task.device.kind, type(task.workload.family)]:
             try:
+                is_alike = device.likeness == task.device.likeness
                 is_twin = is_alike and workload.skeleton() == skeleton
                 distance = _distance(workload, task.workload) + _device_distance(
                     device, task.device
@@ -84,15 +82,7 @@ def _device_distance(a: Device, b: Device) -> float:
 
 
 def _sizes(workload: Workload) -> list[int]:
-    """A product's rows count as one size, however they are split into images and pixels."""
-    if workload.family in ("matmul", "conv"):
-        weights = workload.operands[1].shape
-        columns = weights[0] if workload.family == "conv" else weights[-1]
-        return [
-            prod(workload.output.shape) // columns,
-            *weights[-(2 + 3 * (workload.family == "conv")) :],
-        ]
-    return [size for operand in workload.operands[:2] for size in operand.shape]
+    return workload.family.sizes(workload.operands, workload.output.shape)
 
 
 def _distance(a: Workload, b: Workload) -> float:
@@ -102,4 +92,4 @@ def _distance(a: Workload, b: Workload) -> float:
     sizes = 0.5 * _doublings(_sizes(a)[:1], _sizes(b)[:1]) + _doublings(
         _sizes(a)[1:], _sizes(b)[1:]
     )
-    return sizes + _OTHER_KIND_OF_WORK * (a.params != b.params)
+    return sizes + _OTHER_KIND_OF_WORK * (a.family != b.family)

@@ -30,7 +30,9 @@ class Validator:
         if (template := self._templates.get(key)) is None:
             template = self._templates[key] = kind(record.workload, record.device)
         try:
-            is_valid = kind.accepts(record.workload) and record.knobs in template.space
+            is_valid = (
+                kind.applies(record.workload, record.device) and record.knobs in template.space
+            )
         except IMPOSSIBLE:
             return None
         return Schedule(template, record.knobs) if is_valid else None

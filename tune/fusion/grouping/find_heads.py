@@ -34,7 +34,11 @@ def find_heads(graph: Graph, options: FusionOptions, refusals: list[Refusal]) ->
             found = recognizer(graph, var)
             if isinstance(found, Refusal):
                 refusals.append(found)
-            elif found is not None and taken.isdisjoint(found.members):
+            elif (
+                found is not None
+                and type(found.anchor.family) in options.families
+                and taken.isdisjoint(found.members)
+            ):
                 heads[var] = found
                 taken.update(found.members)
     labels = {label for head in heads.values() for label in head.label}
@@ -46,5 +50,5 @@ def find_heads(graph: Graph, options: FusionOptions, refusals: list[Refusal]) ->
     for var, call in graph.bindings.items():
         is_anchor = op_name(call) and not (is_view(call) or is_concat(call) or is_elementwise(call))
         if is_anchor and var not in taken:
-            heads[var] = head_of_call(graph, var)
+            heads[var] = head_of_call(graph, var, options.families)
     return [heads[var] for var in graph.bindings if var in heads]

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from fusetune.core.families.elementwise import Elementwise
+from fusetune.core.families.family import Family
 from fusetune.core.view import Shape, View
 from fusetune.core.workload import is_cheap_epilogue
 from fusetune.fusion.grouping.find_heads import find_heads
@@ -19,7 +21,6 @@ from fusetune.fusion.options import FusionOptions
 
 _LONGEST_TAIL = 48
 """This bounds a kernel's code, its arguments, and the time that a group takes to grow."""
-_ONE_PASS = ("sum", "mean", "prod", "max", "min")
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,8 @@ class Group:
         return (*self.head.members, *self.tail) if self.head else self.tail
 
     @property
-    def family(self) -> str:
-        return self.head.anchor.family if self.head else "elementwise"
+    def family(self) -> Family:
+        return self.head.anchor.family if self.head else Elementwise()
 
     @property
     def shape(self) -> Shape:
@@ -141,7 +142,7 @@ class _Grouping:
             return "a comparison takes only stored values, or rounding could flip its result"
         # The generic template writes its epilogue as one expression, which grows exponentially.
         steps = [str(op_name(graph.bindings[each])) for each in members[1:]]
-        if head and head.anchor.family == "generic" and not is_cheap_epilogue(steps):
+        if head and head.anchor.family.needs_body and not is_cheap_epilogue(steps):
             return "an operator with no template of its own takes only a few cheap steps"
         views = [View.dense(shape_of(each)).broadcast(shape) for each in calls.operands(call)]
         return self._unmappable(reorderings, views)
@@ -175,7 +176,7 @@ class _Grouping:
         graph, places = self._graph, [target.tail.index(reader) for reader in readers]
         earlier, later = (Group(None, target.tail[:end]) for end in (min(places), max(places)))
         reorderings = earlier.reorderings(graph)
-        if not self._options.allows("regions") or target.family == "generic":
+        if not self._options.allows("regions") or target.family.needs_body:
             return None
         if len(reorderings) != len(later.reorderings(graph)):
             return None
@@ -190,13 +191,13 @@ class _Grouping:
     def _into_head(
         self, region: tuple[Var, ...], target: Group, readers: Sequence[Var | None]
     ) -> Group | None:
-        graph, head = self._graph, target.head
-        if not self._options.allows("prologues") or head is None or target.family != "rows":
+        graph, head, passes = self._graph, target.head, target.family.prologue_passes()
+        if not self._options.allows("prologues") or head is None or not passes:
             return None
         if not head.inputs[0].value.same_as(region[-1]) or len(head.inputs[0].uses) != len(readers):
             return None
         steps = [str(op_name(graph.bindings[var])) for var in region]
-        if head.anchor.params["op"] not in _ONE_PASS and not is_cheap_epilogue(steps):
+        if passes > 1 and not is_cheap_epilogue(steps):
             reason = "computing them again in each pass over a row would cost more than storing"
             self._reasons[region[-1]] = "prologues", reason
             return None

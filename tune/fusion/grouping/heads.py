@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from fusetune.core.families.family import Anchor, Family
 from fusetune.core.view import View
 from fusetune.core.workload import Step
-from fusetune.fusion.ir import calls, generic
-from fusetune.fusion.ir.anchors import Anchor, recognize
+from fusetune.frontends.plain_calls import as_generic
+from fusetune.fusion.ir import calls
+from fusetune.fusion.ir.anchors import recognize
 from fusetune.fusion.ir.calls import Expr, Var, shape_of
 from fusetune.fusion.ir.epilogues import to_prologue
 from fusetune.fusion.ir.graph import Graph
@@ -52,10 +54,10 @@ def uses_of(graph: Graph, members: Iterable[Var], value: Expr) -> tuple[Use, ...
     )
 
 
-def head_of_call(graph: Graph, var: Var) -> Head:
+def head_of_call(graph: Graph, var: Var, families: Container[type[Family]]) -> Head:
     call = graph.bindings[var]
     shape = shape_of(var) if calls.is_tensor(var) else ()
-    anchor = recognize(call) or Anchor("generic", generic.describe(graph, call), shape)
+    anchor = recognize(graph, call, families) or Anchor(as_generic(call, graph.functions), shape)
 
     def adapt(position: int, view: View) -> View | None:
         if anchor.plain_strides and any(len(axis) > 1 for axis in view.axes):

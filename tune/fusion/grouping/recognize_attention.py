@@ -1,17 +1,24 @@
-"""Recognises softmax(f(Q Kᵀ)) V, where f is any elementwise chain: scales, masks and biases."""
+"""Recognises softmax(f(Q Kᵀ)) V, where f is any elementwise chain: scales, masks and biases.
+
+That is how exporters and hand-written layers spell it. One that the source names needs no search.
+"""
 
 from __future__ import annotations
 
 from functools import partial
 from math import inf, prod
-from typing import Any
 
-import numpy as np
-
-from fusetune.core.view import Shape, View
+from fusetune.core.families.attention import Attention
+from fusetune.frontends.named_attention import NamedAttention
+from fusetune.fusion.grouping.attention_head import (
+    as_batch,
+    attention_head,
+    causal_diagonal,
+    head_of_named,
+)
 from fusetune.fusion.grouping.heads import Head, Input, uses_of
 from fusetune.fusion.ir import calls
-from fusetune.fusion.ir.anchors import Anchor, recognize, row_axes
+from fusetune.fusion.ir.anchors import recognize, row_axes
 from fusetune.fusion.ir.calls import Expr, Var, is_constant, op_name, shape_of
 from fusetune.fusion.ir.epilogues import is_elementwise, to_prologue
 from fusetune.fusion.ir.fused import Refusal
@@ -21,9 +28,6 @@ from fusetune.fusion.ir.pattern import Operators, Term
 from fusetune.fusion.ir.views import is_reshape
 
 _MOST_STEPS = 8
-_WIDEST_HEAD = 256
-_HIDING = -1e30
-"""Added to a score, or put in its place, anything lower leaves it no weight in float32."""
 
 _op, _weights, _scores = Operators(), Term(), Term()
 _PEAK = _op.max(_scores, keepdims=True)
@@ -36,46 +40,46 @@ _GUARDS = {
 
 def recognize_attention(graph: Graph, var: Var) -> Head | Refusal | None:
     """Return the attention whose result is `var`, if there is one."""
+    if named := NamedAttention.of(graph.bindings[var]):
+        return head_of_named(var, named)
     if not _is_product(graph, var):
         return None
     if (found := _softmax_before(graph, graph.bindings[var].args[0])) is None:
         return None
-    scores, after, params = found
+    scores, after, zero_rows = found
     if (path := _path_from_product(graph, scores, _MOST_STEPS)) is None:
         return None
     (product, *steps), members = path, graph.in_order([*path, *after, var])
     (q, k), v = graph.bindings[product].args, graph.bindings[var].args[1]
-    (*batch, queries, keys), depth, features = shape_of(product), shape_of(q)[-1], shape_of(v)[-1]
+    batch, depth, features = shape_of(product)[:-2], shape_of(q)[-1], shape_of(v)[-1]
     reason = graph.escape(members[:-1], members)
     if prod(shape_of(var)[:-2]) != prod(batch):
         reason = "its values have a larger batch than its scores"
-    if max(depth, features) > _WIDEST_HEAD:
-        reason = f"its heads are wider than {_WIDEST_HEAD}"
+    if max(depth, features) > Attention.widest_head:
+        reason = f"its heads are wider than {Attention.widest_head}"
     if reason:
         return Refusal("attention", graph.ops(members), reason)
 
     is_alone = len(to_prologue(graph, product, steps)[1]) == 1
     diagonals = {step: _causal_diagonal(graph, step, steps, is_alone) for step in steps}
     causal = next((step for step in steps if diagonals[step] is not None), None)
-    if causal is not None:
-        params["causal"] = diagonals[causal]
     prologue, masks = to_prologue(graph, product, steps, skipped=causal)
     computed = [step for step in steps if step is not causal]
-    inputs = [
-        Input(q, ((product, 0),), partial(_as_batch, (*batch, queries, depth))),
-        Input(k, ((product, 1),), partial(_in_place, (*batch, depth, keys))),
-        Input(v, ((var, 1),), partial(_in_place, (*shape_of(var)[:-2], keys, features))),
-    ]
-    for mask, reader in masks:
-        inputs.append(
-            Input(mask, uses_of(graph, computed, mask), partial(_as_batch, shape_of(reader)))
-        )
-    anchor = Anchor("attention", params, (prod(batch), queries, features), _layout(var))
-    return Head(anchor, members, tuple(inputs), prologue, ("attention",))
+    return attention_head(
+        Attention(diagonals.get(causal), zero_rows),
+        members,
+        [(q, (product, 0)), (k, (product, 1)), (v, (var, 1))],
+        batch,
+        prologue,
+        [
+            Input(mask, uses_of(graph, computed, mask), partial(as_batch, shape_of(reader)))
+            for mask, reader in masks
+        ],
+    )
 
 
-def _softmax_before(graph: Graph, weights: Expr) -> tuple[Expr, list[Var], dict[str, Any]] | None:
-    """Return the scores whose softmax `weights` are, the bindings from there on, and the params."""
+def _softmax_before(graph: Graph, weights: Expr) -> tuple[Expr, list[Var], str | None] | None:
+    """Return the scores whose softmax `weights` are, the bindings from there on, and a guard."""
     members: list[Var] = []
     while _keeps_matrices(graph, weights) and len(members) < _MOST_STEPS:
         members.append(weights)
@@ -89,30 +93,15 @@ def _softmax_before(graph: Graph, weights: Expr) -> tuple[Expr, list[Var], dict[
     scores, members = softmax.args[0], [*members, weights]
     for call in (graph.bindings[var] for var in members):
         if op_name(call) in ("softmax", "max"):
-            is_over_keys = row_axes(call) == [len(shape_of(scores)) - 1]
+            is_over_keys = row_axes(call) == (len(shape_of(scores)) - 1,)
             if not is_over_keys or not call.args[0].same_as(scores):
                 return None
-    return scores, members, {"zero_rows": name} if name else {}
-
-
-def _layout(var: Var) -> tuple[int, ...]:
-    """Keep each token's heads together, as the projection after attention reads them."""
-    *batch, tokens, features = range(len(shape_of(var)))
-    return (*batch[:1], tokens, *batch[1:], features)
-
-
-def _as_batch(shape: Shape, view: View) -> View:
-    return view.broadcast(shape).merge(len(shape) - 2, 1, 1)
-
-
-def _in_place(shape: Shape, view: View) -> View | None:
-    """Keys and values are walked by plain strides."""
-    return None if any(len(axis) > 1 for axis in view.axes[-2:]) else _as_batch(shape, view)
+    return scores, members, name or None
 
 
 def _is_product(graph: Graph, value: Expr) -> bool:
     call = graph.producer(value)
-    if op_name(call) != "matmul" or recognize(call) is None:
+    if op_name(call) != "matmul" or recognize(graph, call) is None:
         return False
     return all(len(shape_of(arg)) > 1 and not is_constant(arg) for arg in call.args)
 
@@ -139,28 +128,16 @@ def _path_from_product(graph: Graph, scores: Expr, most: int) -> list[Var] | Non
 
 
 def _causal_diagonal(graph: Graph, step: Var, steps: list[Var], is_alone: bool) -> int | None:
-    """Return d if `step` only hides from each query i the keys after i + d, by a constant mask.
-
-    Such keys are then never read. Unless it `is_alone`, another mask may lower a whole row as far,
-    so that only minus infinity hides.
-    """
+    """Return the diagonal, if `step` applies a constant mask that is causal."""
     call, later = graph.bindings[step], steps[steps.index(step) + 1 :]
     constants = [calls.value_of(each) for each in calls.operands(call) if is_constant(each)]
     # Only sums leave a hidden score hidden.
     if not all(op_name(each) == "add" or is_reshape(each) for each in map(graph.producer, later)):
         return None
-    highest = _HIDING if is_alone else -inf
     if op_name(call) == "add" and len(constants) == 1:
         visible = constants[0] == 0
-        hides = bool((visible | (constants[0] <= highest)).all())
-    elif op_name(call) == "where" and len(constants) == 2 and is_constant(call.args[0]):
+        return causal_diagonal(visible, constants[0][~visible], shape_of(step), is_alone)
+    if op_name(call) == "where" and len(constants) == 2 and is_constant(call.args[0]):
         visible = ~constants[0] if is_constant(call.args[1]) else constants[0]
-        hides = bool((constants[1] <= highest).all())
-    else:
-        return None
-    queries, keys = shape_of(step)[-2:]
-    if not hides or visible.shape[-2:] != (queries, keys):
-        return None
-    diagonal = int(visible.reshape(-1, keys)[0].sum()) - 1
-    is_causal = diagonal >= 0 and (visible == np.tri(queries, keys, diagonal, bool)).all()
-    return diagonal if is_causal else None
+        return causal_diagonal(visible, constants[1], shape_of(step), is_alone)
+    return None

@@ -5,9 +5,11 @@ Any scale and shift after one become its epilogue.
 
 from __future__ import annotations
 
+from fusetune.core.families.family import Anchor
+from fusetune.core.families.rows import Rows
 from fusetune.fusion.grouping.heads import Head, Input, uses_of
 from fusetune.fusion.ir import calls
-from fusetune.fusion.ir.anchors import Anchor, row_axes
+from fusetune.fusion.ir.anchors import row_axes
 from fusetune.fusion.ir.calls import Var, op_name, shape_of
 from fusetune.fusion.ir.epilogues import is_elementwise
 from fusetune.fusion.ir.fused import Refusal
@@ -47,7 +49,7 @@ def recognize_norm(graph: Graph, var: Var) -> Head | Refusal | None:
             continue
         x, members = found.inputs[_x], graph.in_order(found.members)
         reductions = [graph.bindings[m] for m in members if not is_elementwise(graph.bindings[m])]
-        axes = {tuple(sorted(row_axes(each) or ())) for each in reductions}
+        axes = {tuple(sorted(row_axes(each))) for each in reductions}
         if shape_of(x) != shape_of(var) or () in axes:
             continue
         reason = graph.escape(members[:-1], members)
@@ -56,6 +58,6 @@ def recognize_norm(graph: Graph, var: Var) -> Head | Refusal | None:
         if reason:
             return Refusal("norms", graph.ops(members), reason)
         epsilon = calls.literal_value(found.inputs[_epsilon])
-        anchor = Anchor("rows", {"op": op, "axes": list(*axes), "epsilon": epsilon}, shape_of(x))
+        anchor = Anchor(Rows(op, axes.pop(), epsilon), shape_of(x))
         return Head(anchor, members, (Input(x, uses_of(graph, members, x)),), label=(op,))
     return None

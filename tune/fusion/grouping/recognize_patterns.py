@@ -8,9 +8,11 @@ from collections.abc import Iterator
 import tvm
 
 from fusetune.core.errors import UsageError
+from fusetune.core.families.family import Anchor
+from fusetune.core.families.generic import Generic
+from fusetune.frontends.plain_calls import as_generic
 from fusetune.fusion.grouping.heads import Head, Input, uses_of
-from fusetune.fusion.ir import calls, generic
-from fusetune.fusion.ir.anchors import Anchor
+from fusetune.fusion.ir import calls
 from fusetune.fusion.ir.calls import Var
 from fusetune.fusion.ir.fused import Refusal
 from fusetune.fusion.ir.graph import Graph
@@ -52,10 +54,11 @@ def recognize_pattern(pattern: Pattern, graph: Graph, var: Var) -> Head | Refusa
     read = [list(graph.reads[member]) for member in members]
     values = list(dict.fromkeys(v for each in read for v in each if v not in members))
     numbers = {value: number for number, value in enumerate([*values, *members])}
+    described = (as_generic(graph.bindings[member], graph.functions) for member in members)
     steps = [
-        {**generic.describe(graph, graph.bindings[member]), "reads": [numbers[v] for v in operands]}
-        for member, operands in zip(members, read, strict=True)
+        {"op": each.op, **each.details, "reads": [numbers[value] for value in operands]}
+        for each, operands in zip(described, read, strict=True)
     ]
-    anchor = Anchor("generic", {"op": "pattern", "steps": steps}, calls.shape_of(var))
+    anchor = Anchor(Generic("pattern", {"steps": steps}), calls.shape_of(var))
     inputs = tuple(Input(value, uses_of(graph, members, value)) for value in values)
     return Head(anchor, members, inputs, label=(pattern.name,))

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import tvm
 
 from fusetune.core.arrays import Array
+from fusetune.core.provenance import Provenance
 from fusetune.core.view import Shape, View
 from fusetune.core.workload import Workload
 
@@ -88,6 +89,8 @@ class FusedGraph:
     """
 
     constants: Mapping[int, Array]
+    provenance: Mapping[int, Provenance]
+    """For each of the constants."""
     functions: Mapping[Workload, FusedFunction]
     calls: tuple[KernelCall, ...]
     results: tuple[Result, ...]

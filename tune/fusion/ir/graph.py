@@ -10,8 +10,12 @@ from functools import cached_property
 import tvm
 from tvm import relax
 
+from fusetune.core.arrays import Array
 from fusetune.core.errors import FusetuneError
-from fusetune.fusion.ir.calls import Expr, Var, is_tensor, op_name, operands, substitute
+from fusetune.core.provenance import Provenance, joined_names
+from fusetune.core.quantization import Quantized
+from fusetune.frontends.named_attention import NamedAttention
+from fusetune.fusion.ir.calls import Expr, Var, constant, is_tensor, op_name, operands, substitute
 from fusetune.fusion.ir.fused import Refusal
 
 
@@ -20,7 +24,8 @@ class Graph:
     """Relax bindings in dependency order, with no aliases, bound tuples or dead values.
 
     `sources` names the model's operators that each binding stands for. `functions` holds the TIR
-    that `call_tir` bindings call. `refusals` are those of the rewrites so far.
+    that `call_tir` bindings call. `provenance` says where constants came from, and which are
+    quantised. `refusals` are those of the rewrites so far.
     """
 
     params: tuple[Var, ...]
@@ -28,17 +33,18 @@ class Graph:
     outputs: tuple[Expr, ...]
     sources: Mapping[Var, tuple[str, ...]]
     functions: Mapping[tvm.ir.GlobalVar, tvm.tirx.PrimFunc]
+    provenance: Mapping[Expr, Provenance]
     refusals: tuple[Refusal, ...] = ()
 
     @staticmethod
-    def from_module(module: tvm.IRModule) -> Graph:
+    def from_module(module: tvm.IRModule, provenance: Mapping[Expr, Provenance] = {}) -> Graph:
         main = module["main"]
         bindings = {b.var: b.value for block in main.body.blocks for b in block.bindings}
         sources = {var: _source_names(value) for var, value in bindings.items()}
         functions = {
             name: f for name, f in module.functions.items() if isinstance(f, tvm.tirx.PrimFunc)
         }
-        raw = Graph(tuple(main.params), bindings, (main.body.body,), sources, functions)
+        raw = Graph(tuple(main.params), bindings, (main.body.body,), sources, functions, provenance)
         graph = rewrite(raw, lambda *_: None)
         if not all(map(is_tensor, graph.outputs)):
             raise FusetuneError("the model has an output that is not a tensor; remove that output")
@@ -92,14 +98,21 @@ class Graph:
 
     def script(self) -> str:
         """Return the graph as TVMScript, without the values of its constants."""
-        return str(self.extract(self.params, self.bindings.items(), self.outputs).script())
+        module = self.extract(self.params, self.bindings.items(), self.outputs, runnable=False)
+        return str(module.script())
 
     def extract(
-        self, params: Sequence[Var], steps: Iterable[tuple[Var, Expr]], outputs: Sequence[Expr] = ()
+        self,
+        params: Sequence[Var],
+        steps: Iterable[tuple[Var, Expr]],
+        outputs: Sequence[Expr] = (),
+        *,
+        runnable: bool = True,
     ) -> tvm.IRModule:
         """Return a module whose `main` runs `steps`, and returns `outputs`.
 
-        By default it returns the last step, or with none, a parameter.
+        By default it returns the last step, or with none, a parameter. To be `runnable`, it has a
+        named attention spelled out.
         """
         builder = relax.BlockBuilder()
         renamed: dict[Var, Var] = {}
@@ -111,6 +124,8 @@ class Graph:
                     if op_name(call) == "call_tir":
                         callee = builder.add_func(self.functions[call.args[0]], "callee")
                         call = tvm.ir.Call(call.op, [callee, *call.args[1:]], None, call.ty_args)
+                    if runnable and (attention := NamedAttention.of(call)):
+                        call = attention.spell_out(lambda each, _: builder.emit(each))
                     result = renamed[var] = builder.emit(call)
                 if outputs:
                     result = relax.Tuple([substitute(each, renamed) for each in outputs])
@@ -127,6 +142,7 @@ class Rewriter:
         self.bindings: dict[Var, Expr] = {}
         self.sources: dict[Var, tuple[str, ...]] = {}
         self.replaced: dict[Var, Expr] = {}
+        self.provenance = dict(original.provenance)
         self.refusals = list(original.refusals)
         self.readers = Counter({var: len(each) for var, each in original.consumers.items()})
         self._builder = relax.BlockBuilder()
@@ -147,6 +163,18 @@ class Rewriter:
         var = relax.DataflowVar("value", typed.ty)
         self.bindings[var], self.sources[var] = typed, tuple(sources)
         return var
+
+    def derive(
+        self, array: Array, sources: Iterable[Expr], quantized: Quantized | None = None
+    ) -> Expr:
+        """Make a constant that was computed from the constants `sources`."""
+        known = (self.provenance[each].names for each in sources if each in self.provenance)
+        made = constant(array)
+        self.provenance[made] = Provenance(joined_names(known), quantized)
+        return made
+
+    def quantized(self, value: Expr) -> Quantized | None:
+        return self.provenance.get(value, Provenance()).quantized
 
     def current(self, expr: Expr) -> Expr:
         """Return `expr` of the original graph, in terms of the new one."""
@@ -184,8 +212,15 @@ def rewrite(graph: Graph, rule: Rule) -> Graph:
     if is_unchanged and all(map(is_tensor, graph.outputs)) and _same(bindings, graph.bindings):
         return graph
     sources = {var: rewriter.sources[var] for var in bindings}
+    provenance = {value: each for value, each in rewriter.provenance.items() if value in needed}
     return Graph(
-        graph.params, bindings, outputs, sources, graph.functions, tuple(rewriter.refusals)
+        graph.params,
+        bindings,
+        outputs,
+        sources,
+        graph.functions,
+        provenance,
+        tuple(rewriter.refusals),
     )
 
 
@@ -200,6 +235,8 @@ def _leaves(expr: Expr) -> list[Expr]:
 
 
 def _source_names(value: Expr) -> tuple[str, ...]:
+    if attention := NamedAttention.of(value):
+        return attention.sources
     name = op_name(value)
     if name == "call_tir":
         return (str(value.args[0].name_hint).rstrip("0123456789"),)

@@ -6,9 +6,9 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from fusetune.frontends.plain_calls import plain_attribute
 from fusetune.fusion.ir import calls
 from fusetune.fusion.ir.calls import Expr, Var
-from fusetune.fusion.ir.generic import plain_attribute
 from fusetune.fusion.ir.pattern import ALTERNATIVES, Term
 
 _COMMUTATIVE = ("add", "multiply", "maximum", "minimum")

@@ -1,7 +1,12 @@
 """Turns equal kernels on evenly spaced parts of the same buffers into one, with one more axis.
 
-Their constants are stacked, and so are results that each had a buffer of their own. The kernels
-that read those can then be batched in turn, as the layers of parallel towers are.
+    a = relu(x[:, :8] @ A)    # [M, 8] × [8, N]
+    b = relu(x[:, 8:] @ B)    # the same, 8 elements further on
+
+become one kernel, [2, M, 8] × [2, 8, N]. Its first operand is x, through a map whose new axis has
+the stride 8. A and B are stacked into one constant, and a and b, which each had a buffer of their
+own, into one buffer. The kernels that read a and b are then evenly spaced too, and can be batched
+in turn, as the layers of parallel towers are.
 """
 
 from __future__ import annotations
@@ -14,8 +19,10 @@ from itertools import count, pairwise
 
 import numpy as np
 
+from fusetune.core.operand import Operand
+from fusetune.core.provenance import Provenance, joined_names
 from fusetune.core.view import View, coalesce
-from fusetune.core.workload import Operand, Workload
+from fusetune.core.workload import Workload
 from fusetune.fusion.ir.fused import Access, FusedFunction, FusedGraph, KernelCall
 from fusetune.fusion.kernels.levels import Merge, by_level, merged
 
@@ -34,12 +41,14 @@ def batch_kernels(graph: FusedGraph) -> FusedGraph:
             merges += [batch] if batch else filter(None, map(batcher.follow, alike))
     result = merged(graph, merges)
     read = {buffer for call in result.calls for buffer in call.inputs}
-    return replace(result, constants={b: a for b, a in batcher.constants.items() if b in read})
+    constants = {buffer: array for buffer, array in batcher.constants.items() if buffer in read}
+    return replace(result, constants=constants, provenance=batcher.provenance)
 
 
 class _Batcher:
     def __init__(self, graph: FusedGraph) -> None:
         self._graph, self.constants = graph, dict(graph.constants)
+        self.provenance = dict(graph.provenance)
         # The buffers so far count up from 0.
         self._numbers = count(-1, -1)
         writers = Counter(buffer for call in graph.calls for buffer in call.outputs)
@@ -64,8 +73,7 @@ class _Batcher:
     def key(self, call: KernelCall) -> object:
         """Return what the calls of one batch have in common, or None if this can be in none."""
         workload = call.workload
-        has_weights = workload.family == "matmul" and len(workload.operands[1].shape) == 2
-        if workload.family not in ("elementwise", "rows") and not has_weights:
+        if not workload.family.can_batch(workload.operands):
             return None
         forms = [
             (
@@ -76,7 +84,7 @@ class _Batcher:
             )
             for b, each in self._arguments(call)
         ]
-        return workload.family, str(workload.params), workload.prologue, workload.epilogue, *forms
+        return workload.family, workload.precision, workload.prologue, workload.epilogue, *forms
 
     def follow(self, call: KernelCall) -> Merge | None:
         """Return a call that stays alone, reading from the stacks that its inputs have moved to."""
@@ -107,6 +115,8 @@ class _Batcher:
         size = len(column) * operand.size
         if operand.constant:
             self.constants[stack] = np.stack([self.constants[b].reshape(-1) for b, _ in column])
+            names = joined_names(self.provenance[buffer].names for buffer, _ in column)
+            self.provenance[stack] = Provenance(names)
         else:
             self._moved |= {b: (stack, size, i * operand.size) for i, (b, _) in enumerate(column)}
         return stack, replace(operand, size=size)
@@ -138,21 +148,16 @@ def _batched(
 
     def widened(argument: Argument, spacing: int) -> Argument:
         buffer, operand = argument
-        view = (
-            operand.view.merge(len(operand.shape) - 1, 1)
-            if old.family == "matmul"
-            else operand.view
-        )
+        view = old.family.in_batch(operand.view)
         axes = coalesce([(len(calls), spacing)]), *view.axes
         return buffer, replace(operand, view=View(axes, view.offset))
 
     def along(first: int, position: int, number: int, view: View) -> Access:
         return number, view.shifted(position * spacings[first + number])
 
-    axes = {"axes": [axis + 1 for axis in old.params["axes"]]} if old.family == "rows" else {}
     ops = [op for call in calls for op in call.ops]
     call = _with_arguments(
-        replace(old, params={**old.params, **axes}), ops, list(map(widened, firsts, spacings))
+        replace(old, family=old.family.batched()), ops, list(map(widened, firsts, spacings))
     )
     unfused = tuple(
         part.moved(partial(along, 0, position), partial(along, len(old.inputs), position))

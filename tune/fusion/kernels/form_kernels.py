@@ -15,8 +15,9 @@ import tvm
 from tvm import relax
 
 from fusetune.core.errors import FusetuneError, summarize, unsupported_operators
+from fusetune.core.operand import Operand
 from fusetune.core.view import View
-from fusetune.core.workload import ANCHOR, Operand, Step, Workload
+from fusetune.core.workload import ANCHOR, Step, Workload
 from fusetune.fusion.grouping.group import Group
 from fusetune.fusion.grouping.heads import Head, Use
 from fusetune.fusion.ir import calls
@@ -63,7 +64,12 @@ def form_kernels(
         raise unsupported_operators(undefined)
     results = _results(graph, storage)
     return FusedGraph(
-        storage.constants, storage.functions, tuple(storage.calls), results, tuple(refusals)
+        storage.constants,
+        storage.provenance,
+        storage.functions,
+        tuple(storage.calls),
+        results,
+        tuple(refusals),
     )
 
 
@@ -119,7 +125,6 @@ class _Kernel:
         places, outputs = self._place_results(homes)
         workload = Workload(
             group.family,
-            head.anchor.params if head else {},
             tuple(self._operands[:count]),
             outputs,
             tuple(self._operands[count:]),
@@ -131,7 +136,7 @@ class _Kernel:
             writes = accesses(places)
             results = (writes,) if calls.is_tensor(group.members[-1]) else tuple(zip(writes))
             module = graph.extract(self._params, self._unfused)
-            body = self._generic_body(head) if head and group.family == "generic" else None
+            body = self._generic_body(head) if head and group.family.needs_body else None
             return FusedFunction(
                 workload, (Unfused(module, accesses(self._places), results),), body
             )
@@ -149,7 +154,7 @@ class _Kernel:
         try:
             return merge_calls(self._graph.extract(params, steps))
         except Exception as error:
-            name = " ".join(head.label) or head.anchor.params["op"]
+            name = " ".join(head.label) or head.anchor.family.describe("").strip()
             self._undefined.append((f"{name} ({summarize(error)})", head.result.name))
             return None
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from fusetune.core.families import FAMILIES
 from fusetune.core.view import View
 from fusetune.core.workload import Workload
 from fusetune.fusion.ir.fused import Access, FusedFunction, FusedGraph, KernelCall, Refusal, Unfused
@@ -21,24 +22,23 @@ _LARGE_FLOPS = 1 << 28
 def group_kernels(graph: FusedGraph) -> FusedGraph:
     refusals, merges = list(graph.refusals), []
     for calls in by_level(graph):
-        for family in ("matmul", "rows", "elementwise"):
-            peers = [c for c in calls if c.workload.family == family and _is_one_launch(c.workload)]
+        willing = [call for call in calls if _can_group(call.workload)]
+        for family in FAMILIES:
+            peers = [call for call in willing if type(call.workload.family) is family]
             for batch in _batches(peers, refusals) if len(peers) > 1 else ():
                 merges += [(batch, *_grouped(graph, batch))] if len(batch) > 1 else []
     return replace(merged(graph, merges), refusals=tuple(refusals))
 
 
-def _is_one_launch(workload: Workload) -> bool:
-    """A matmul may first have to pack a right operand that is not constant."""
-    is_packed = workload.family != "matmul" or workload.operands[1].constant
-    return is_packed and 0 not in workload.output.shape
+def _can_group(workload: Workload) -> bool:
+    return workload.family.can_group(workload.operands) and 0 not in workload.output.shape
 
 
 def _batches(calls: Sequence[KernelCall], refusals: list[Refusal]) -> list[list[KernelCall]]:
     batches: list[list[KernelCall]] = [[]]
     arguments = 0
     for call in calls:
-        if call.workload.family == "matmul" and call.workload.flops >= _LARGE_FLOPS:
+        if call.workload.family.is_product and call.workload.flops >= _LARGE_FLOPS:
             reason = "it is large enough to fill the device alone, with a schedule of its own"
             refusals.append(Refusal("grouping", call.ops, reason))
             continue

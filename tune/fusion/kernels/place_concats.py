@@ -62,12 +62,12 @@ class ConcatPlan:
             each = self._groups.get(var)
             members = each.members if each else [var]
             read = [v for m in members for v in self._graph.reads[m]]
-            if each and each.family in ("conv", "pool"):
+            if each and each.family.takes_images:
                 images.update(read[:1] + [var] * (not each.reorderings(self._graph)))
             elif (
                 calls.is_tensor(var)
                 and not is_reordering(call)
-                and (not each or each.family != "matmul")
+                and not (each and each.family.is_row_major)
             ):
                 rank = len(shape_of(var))
                 if any(v in images and len(shape_of(v)) == rank for v in read):
@@ -98,7 +98,7 @@ class ConcatPlan:
             value, view = graph.bindings[value].args[0], undone
         writers = len(self.homes.get(value, ())) + (None in graph.consumers[value])
         if (each := self._groups.get(value)) is not None:
-            if writers >= (1 if each.family == "generic" else _MOST_OUTPUTS):
+            if writers >= (1 if each.family.needs_body else _MOST_OUTPUTS):
                 return "the kernel of one of its inputs already writes to as many places as it can"
             if each.written(graph, view) is None:
                 return unmappable

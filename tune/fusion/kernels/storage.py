@@ -10,8 +10,11 @@ from math import prod
 from tvm import relax
 
 from fusetune.core.arrays import Array
+from fusetune.core.families.elementwise import Elementwise
+from fusetune.core.operand import Operand
+from fusetune.core.provenance import Provenance
 from fusetune.core.view import View
-from fusetune.core.workload import Operand, Workload
+from fusetune.core.workload import Workload
 from fusetune.fusion.ir import calls
 from fusetune.fusion.ir.calls import Expr
 from fusetune.fusion.ir.fused import Access, FusedFunction, KernelCall, Refusal, Unfused
@@ -44,6 +47,7 @@ class Storage:
         self._graph, self.refusals = graph, refusals
         self._numbers = itertools.count()
         self.constants: dict[int, Array] = {}
+        self.provenance: dict[int, Provenance] = {}
         self.functions: dict[Workload, FusedFunction] = {}
         self.calls: list[KernelCall] = []
         self.places = {param: self.row_major(param) for param in graph.params}
@@ -59,6 +63,7 @@ class Storage:
         if value not in self.places:
             place = self.places[value] = self.row_major(value, constant=True)
             self.constants[place.buffer] = calls.value_of(value)
+            self.provenance[place.buffer] = self._graph.provenance.get(value, Provenance())
         return self.places[value]
 
     def read(
@@ -77,7 +82,7 @@ class Storage:
     def copy(self, value: Expr, target: Place | None = None) -> Place:
         """Plan a kernel that copies `value` to `target`, by default a new row-major buffer."""
         source, target = self.find(value), target or self.row_major(value)
-        workload = Workload("elementwise", {}, (source.operand,), (target.operand,))
+        workload = Workload(Elementwise(), (source.operand,), (target.operand,))
 
         def define() -> FusedFunction:
             identity = self._graph.extract([relax.Var("input", value.ty)], [])

@@ -12,7 +12,6 @@ from fusetune.core.arrays import Array
 from fusetune.fusion.ir.calls import (
     Expr,
     Var,
-    constant,
     dtype_of,
     is_constant,
     op_name,
@@ -52,7 +51,8 @@ def _rule(into_weights: bool, rewriter: Rewriter, var: Var, item: Expr) -> Expr 
     if op_name(add) == "add" and is_constant(add.args[1]) and shape_of(add.args[0]) == shape_of(x):
         source, bias, absorbed = add.args[0], value_of(add.args[1]), rewriter.sources[x]
     layer = rewriter.sole_producer(source)
-    weights = _scaled_weights(layer, axis, scale.reshape(-1)) if into_weights else None
+    weights = _scaled_weights(rewriter, layer, norm, scale.reshape(-1)) if into_weights else None
+    shifted_by = list(norm.args[1:])
     if weights is None:
         if into_weights:
             reason = (
@@ -60,17 +60,26 @@ def _rule(into_weights: bool, rewriter: Rewriter, var: Var, item: Expr) -> Expr 
                 "else reads; folded into the layer after it, its shift would miss the padding"
             )
             rewriter.refuse("batch-norm", ["batch_norm"], reason)
-        scaled = rewriter.emit(relax.op.multiply(x, constant(scale.astype(np.float32))))
+        factors = rewriter.derive(scale.astype(np.float32), _scaled_by(norm))
+        scaled = rewriter.emit(relax.op.multiply(x, factors))
     else:
         # The weights are a new constant, since another layer may share the old one.
-        call = tvm.ir.Call(layer.op, [layer.args[0], constant(weights)], layer.attrs)
+        call = tvm.ir.Call(layer.op, [layer.args[0], weights], layer.attrs)
         scaled = rewriter.emit(call, rewriter.sources[source] + absorbed)
         shift = shift + bias * scale
-    return rewriter.emit(relax.op.add(scaled, constant(shift.astype(np.float32))), ["batch_norm"])
+        shifted_by += [add.args[1]] if source is not x else []
+    shifts = rewriter.derive(shift.astype(np.float32), shifted_by)
+    return rewriter.emit(relax.op.add(scaled, shifts), ["batch_norm"])
 
 
-def _scaled_weights(layer: Expr, axis: int, scale: Array) -> Array | None:
-    name = op_name(layer)
+def _scaled_by(norm: Expr) -> list[Expr]:
+    _, gamma, _, _, variance = norm.args
+    return [gamma, variance]
+
+
+def _scaled_weights(rewriter: Rewriter, layer: Expr, norm: Expr, scale: Array) -> Expr | None:
+    """Quantised weights keep their integers: the norm goes into their scales."""
+    name, axis = op_name(layer), norm.attrs.axis % len(shape_of(norm.args[0]))
     if name not in ("conv1d", "conv2d", "conv3d", "matmul") or not is_constant(layer.args[1]):
         return None
     weights = value_of(layer.args[1])
@@ -81,4 +90,9 @@ def _scaled_weights(layer: Expr, axis: int, scale: Array) -> Array | None:
         scale = scale.reshape(-1, *[1] * (weights.ndim - 1))
     else:
         return None
-    return np.asarray(weights * scale, weights.dtype)
+    quantized = rewriter.quantized(layer.args[1]) if np.isfinite(scale).all() else None
+    return rewriter.derive(
+        np.asarray(weights * scale, weights.dtype),
+        [layer.args[1], *_scaled_by(norm)],
+        quantized and quantized.scaled(scale),
+    )

@@ -39,8 +39,11 @@ def _rule(rewriter: Rewriter, var: Var, call: Expr) -> Expr | None:
         array = value_of(call.args[0])
         view = apply_view(call, View.dense(array.shape))
         assert view is not None
-        return constant(view.gather(array))
-    return _fold_by_tvm(rewriter.original.extract([], [(var, call)]))
+        return rewriter.derive(view.gather(array), call.args[:1])
+    folded = _fold_by_tvm(rewriter.original.extract([], [(var, call)]))
+    if folded is None or not is_constant(folded):
+        return folded
+    return rewriter.derive(value_of(folded), calls.operands(call))
 
 
 def _fold_by_tvm(module: tvm.IRModule) -> Expr | None:

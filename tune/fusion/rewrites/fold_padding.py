@@ -20,27 +20,22 @@ def _rule(rewriter: Rewriter, var: Var, call: Expr) -> Expr | None:
         order, pad = list(map(int, pad.attrs.axes)), rewriter.producer(pad.args[0])
     if op_name(pad) != "pad" or not has_fixed_shape(var.ty):
         return None
-    anchor, ops = recognize(call), ["pad", *rewriter.original.sources[var]]
-    if anchor is None or anchor.family not in ("conv", "pool"):
+    anchor, ops = recognize(rewriter.original, call), ["pad", *rewriter.original.sources[var]]
+    if anchor is None or not anchor.family.takes_images:
         return None
     widths = [int(each) for each in pad.attrs.pad_width]
     widths = [widths[2 * axis + side] for axis in order for side in (0, 1)] if order else widths
     is_zeros = pad.attrs.pad_mode == "constant" and float(pad.attrs.pad_value) == 0
-    if anchor.family == "pool":
+    if not anchor.family.is_product:
         reason = "a pool's own padding is left out of its maximum or its count, and a pad's is not"
     elif not is_zeros or any(widths[:4]) or min(widths) < 0:
         reason = "a convolution pads only its spatial axes, and only with zeros"
     else:
-        params = anchor.params
-        before, after = (
-            [
-                pair[side] + widths[4 + 2 * axis + side]
-                for axis, pair in enumerate(params["padding"])
-            ]
-            for side in (0, 1)
-        )
+        # A pad lists both sides of each axis, and a convolution all that come before first.
+        attrs, added = call.attrs, widths[4::2] + widths[5::2]
+        padding = [int(own) + more for own, more in zip(attrs.padding, added, strict=True)]
         convolve = getattr(relax.op.nn, str(op_name(call)))
-        geometry = params["strides"], before + after, params["dilation"], params["groups"]
+        geometry = attrs.strides, padding, attrs.dilation, attrs.groups
         image = pad.args[0]
         if order:
             image = rewriter.emit(relax.op.permute_dims(image, order), ["permute_dims"])

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from tvm import relax
 
+from fusetune.core.quantization import Quantized
 from fusetune.fusion.ir import calls
 from fusetune.fusion.ir.calls import Expr, Var, is_constant, op_name, shape_of, value_of
 from fusetune.fusion.ir.epilogues import is_elementwise, to_step
@@ -35,7 +36,7 @@ class _Layer:
 
 
 def merge_matmuls(graph: Graph) -> Graph:
-    families: dict[Var, Sequence[_Layer]] = {}
+    siblings: dict[Var, Sequence[_Layer]] = {}
     refusals: list[Refusal] = []
     for value, readers in list(graph.consumers.items()):
         products = [
@@ -43,12 +44,12 @@ def merge_matmuls(graph: Graph) -> Graph:
         ]
         if len(products) > 1:
             layers = _mergeable(graph, products, refusals)
-            families |= {layer.result: layers for layer in layers if len(layers) > 1}
+            siblings |= {layer.result: layers for layer in layers if len(layers) > 1}
     slices: dict[Var, Var] = {}
 
     def rule(rewriter: Rewriter, var: Var, call: Expr) -> Expr | None:
-        if var in families and var not in slices:
-            slices.update(_merge(rewriter, families[var]))
+        if var in siblings and var not in slices:
+            slices.update(_merge(rewriter, siblings[var]))
         return slices.get(var)
 
     return rewrite(replace(graph, refusals=(*graph.refusals, *refusals)), rule)
@@ -145,15 +146,19 @@ def _loss(graph: Graph, value: Var) -> str | None:
 def _merge(rewriter: Rewriter, layers: Sequence[_Layer]) -> dict[Var, Var]:
     graph, first = rewriter.original, layers[0]
     widths = [shape_of(layer.weights)[1] for layer in layers]
-    weights = np.concatenate([value_of(layer.weights) for layer in layers], axis=1)
+    parts = [layer.weights for layer in layers]
+    stated = list(filter(None, map(rewriter.quantized, parts)))
+    quantized = Quantized.side_by_side(stated) if len(stated) == len(parts) else None
+    weights = rewriter.derive(np.hstack(list(map(value_of, parts))), parts, quantized)
     source = rewriter.current(graph.bindings[first.members[0]].args[0])
     ops = graph.ops(layer.members[0] for layer in layers)
-    result = rewriter.emit(relax.op.matmul(source, calls.constant(weights)), ops)
+    result = rewriter.emit(relax.op.matmul(source, weights), ops)
     if biased := [layer.members[1] for layer in layers if layer.bias is not None]:
         # Adding -0 changes nothing, not even the sign of a zero.
         rows = [-0.0 if each.bias is None else value_of(each.bias).reshape(-1) for each in layers]
         bias = np.concatenate(list(map(np.broadcast_to, rows, widths)), dtype=np.float32)
-        result = rewriter.emit(relax.op.add(result, calls.constant(bias)), graph.ops(biased))
+        biases = rewriter.derive(bias, (each.bias for each in layers if each.bias is not None))
+        result = rewriter.emit(relax.op.add(result, biases), graph.ops(biased))
     for back in range(first.shared_steps, 0, -1):
         call = graph.bindings[first.members[-back]]
         ops = graph.ops(layer.members[-back] for layer in layers)

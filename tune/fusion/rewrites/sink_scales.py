@@ -5,8 +5,11 @@ Exporters scale attention's queries, its keys or both. On the scores, the scale 
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from tvm import relax
 
+from fusetune.frontends.named_attention import NamedAttention, ScoreStep
 from fusetune.fusion.ir import calls
 from fusetune.fusion.ir.calls import Expr, Var, is_literal, op_name, shape_of
 from fusetune.fusion.ir.epilogues import is_elementwise
@@ -23,6 +26,8 @@ def sink_scales(graph: Graph) -> Graph:
 
 
 def _rule(rewriter: Rewriter, var: Var, call: Expr) -> Expr | None:
+    if attention := NamedAttention.of(call):
+        return _into_attention(rewriter, var, attention)
     if op_name(call) != "matmul" or any(map(calls.is_constant, call.args)):
         return None
     sides = [_unscaled(rewriter, arg, _MOST_VIEWS) for arg in call.args]
@@ -32,6 +37,21 @@ def _rule(rewriter: Rewriter, var: Var, call: Expr) -> Expr | None:
     product = calls.remade(call, [value for value, _ in sides])
     result = rewriter.emit(product, rewriter.original.sources[var])
     for op, number, sources in scales:
+        result = rewriter.emit(getattr(relax.op, op)(result, number), sources)
+    return result
+
+
+def _into_attention(rewriter: Rewriter, var: Var, old: NamedAttention) -> Expr | None:
+    """The scales of the queries and the keys go to the scores, and the values' to the result."""
+    sides = (_unscaled(rewriter, each, _MOST_VIEWS) for each in (old.query, old.key, old.value))
+    (query, key, value), (*of_scores, of_result) = zip(*sides, strict=True)
+    sunk = tuple(ScoreStep(*scale) for scale in of_scores if scale)
+    if not sunk and not of_result:
+        return None
+    new = replace(old, query=query, key=key, value=value, steps=sunk + old.steps)
+    result = rewriter.emit(new.as_call(var.ty), new.sources)
+    if of_result:
+        op, number, sources = of_result
         result = rewriter.emit(getattr(relax.op, op)(result, number), sources)
     return result
 

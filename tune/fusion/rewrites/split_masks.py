@@ -6,9 +6,11 @@ dropped or becomes a bound on the keys, and the padding needs no value for each 
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from tvm import relax
 
-from fusetune.fusion.ir import calls
+from fusetune.frontends.named_attention import NamedAttention, ScoreStep
 from fusetune.fusion.ir.calls import Expr, Var, is_constant, is_literal, op_name, shape_of, value_of
 from fusetune.fusion.ir.epilogues import is_elementwise
 from fusetune.fusion.ir.graph import Graph, Rewriter, rewrite
@@ -19,18 +21,34 @@ def split_masks(graph: Graph) -> Graph:
 
 
 def _rule(rewriter: Rewriter, var: Var, call: Expr) -> Expr | None:
+    if attention := NamedAttention.of(call):
+        *earlier, last = attention.steps
+        if last.op != "where" or not (halves := _halves(rewriter, last)):
+            return None
+        split = replace(attention, steps=(*earlier, *halves))
+        return rewriter.emit(split.as_call(var.ty), split.sources)
     if op_name(call) != "where" or not is_elementwise(call):
         return None
     condition, scores, fill = call.args
-    both = rewriter.producer(condition)
-    if op_name(both) != "logical_and" or not is_literal(fill) or shape_of(scores) != shape_of(var):
-        return None
-    fixed, variable = sorted(both.args, key=is_constant, reverse=True)
     readers = map(rewriter.original.producer, rewriter.original.consumers[var])
-    if not is_constant(fixed) or "softmax" not in map(op_name, readers):
+    if not is_literal(fill) or shape_of(scores) != shape_of(var):
         return None
-    padded = relax.op.where(variable, scores, fill)
-    result = rewriter.emit(padded, rewriter.original.sources[var])
+    if "softmax" not in map(op_name, readers):
+        return None
+    halves = _halves(rewriter, ScoreStep("where", condition, rewriter.original.sources[var]))
+    for half in halves:
+        scores = rewriter.emit(relax.op.where(half.operand, scores, fill), half.sources)
+    return scores if halves else None
+
+
+def _halves(rewriter: Rewriter, mask: ScoreStep) -> list[ScoreStep]:
+    """Return the variable half, and then the fixed one unless it hides nothing."""
+    if op_name(both := rewriter.producer(mask.operand)) != "logical_and":
+        return []
+    fixed, variable = sorted(both.args, key=is_constant, reverse=True)
+    if not is_constant(fixed):
+        return []
+    padding = replace(mask, operand=variable)
     if value_of(fixed).all():
-        return result
-    return rewriter.emit(calls.remade(call, [fixed, result, fill]), rewriter.sources[condition])
+        return [padding]
+    return [padding, ScoreStep("where", fixed, rewriter.sources[mask.operand])]

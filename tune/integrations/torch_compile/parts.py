@@ -49,7 +49,7 @@ class _Built:
         views = (each for step in borders.epilogue for each in step.made)
         present = {*borders.sources, *borders.results, *views}
         self._spent = [each for each in present if each.position is None and each not in kept]
-        self._gpu = gpu if module._manifest.device.kind == "cuda" else None
+        self._gpu = gpu if gpu and gpu.type == module._manifest.device.kind else None
 
     def compute(self, values: Values) -> Sequence[torch.Tensor]:
         packed = [each.form.packed(values[each]) for each in self._inputs]

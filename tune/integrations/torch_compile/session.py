@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 import threading
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +15,11 @@ from torch._dynamo.convert_frame import compile_lock
 
 from fusetune import api
 from fusetune.core.errors import FusetuneError, UsageError
+from fusetune.core.quantization import NothingToQuantizeError
 from fusetune.frontends.torch.graphs import AtenGraph
 from fusetune.frontends.torch.translate import RefusedNodes
-from fusetune.pipeline.request import KEYWORDS, Request, make_request
+from fusetune.pipeline.options import BuildOptions, TuneOptions
+from fusetune.pipeline.request import Request, make_request
 from fusetune.pipeline.setting import prepare
 from fusetune.runtime.module import Module
 from fusetune.search.budget import DEFAULT_SECONDS, Budget
@@ -31,7 +32,7 @@ _MODES = ("default", "lite", "reduce-overhead", *_SEARCHING_MODES)
 _TRIALS_FOR_AN_OPERATOR = 8
 _ABOUT_THE_SEARCH = {"budget", "trials", "rpc"}
 _ABOUT_THE_MODEL = {"model", "example_inputs", "input", "dim", "weights", "random_weights"}
-_DEFAULTS = {name: each.default for name, each in inspect.signature(api.tune).parameters.items()}
+_OPTIONS = {each.name for each in fields(TuneOptions)} - _ABOUT_THE_MODEL | {"freeze"}
 
 
 class SettingError(FusetuneError):
@@ -58,9 +59,9 @@ class Session:
     def __init__(self, mode: str | None, options: Mapping[str, Any]) -> None:
         if mode not in (None, *_MODES):
             raise UsageError(f"there is no mode {mode!r}; use {', '.join(_MODES)}")
-        known = _DEFAULTS.keys() - _ABOUT_THE_MODEL | {"freeze"}
-        if unknown := sorted(options.keys() - known):
-            raise UsageError(f"there is no option {unknown[0]!r}; use {', '.join(sorted(known))}")
+        if unknown := sorted(options.keys() - _OPTIONS):
+            known = ", ".join(sorted(_OPTIONS))
+            raise UsageError(f"there is no option {unknown[0]!r}; use {known}")
         self._options = dict(options)
         self.freeze = self._options.pop("freeze", False)
         if not isinstance(self.freeze, bool):
@@ -93,9 +94,7 @@ class Session:
         try:
             try:
                 module: Module = make(order.source, order.examples, **options)
-            except FusetuneError as error:
-                if not str(error).startswith("--quantize found no"):
-                    raise
+            except NothingToQuantizeError:
                 options |= {"quantize": None, "quantize_bias": False}
                 module = make(order.source, order.examples, **options)
         except RefusedNodes:
@@ -134,7 +133,5 @@ class Session:
 
 def _request(options: Mapping[str, Any]) -> Request:
     """Check the options as `tune` would."""
-    searches = options.keys() & _ABOUT_THE_SEARCH
-    budget = Budget.parse(options.get("budget"), options.get("trials")) if searches else None
-    keywords = {name: options.get(name, _DEFAULTS[name]) for name in KEYWORDS}
-    return make_request(None, None, budget, **keywords)
+    kind = TuneOptions if options.keys() & _ABOUT_THE_SEARCH else BuildOptions
+    return make_request(kind(None, **options))

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import tvm
 
-from fusetune.codegen.nvrtc import compile_cuda
+from fusetune.backends.cuda.nvrtc import Compiled, compile_cuda
 from fusetune.core import host
 from fusetune.core.device import Gpu
 
@@ -36,6 +36,13 @@ def cuda_sources(module: Any) -> list[str]:
     return own + [source for each in module.imports for source in cuda_sources(each)]
 
 
+def compile_imports(module: Any, isa: str) -> dict[str, Compiled]:
+    """Compile those sources side by side."""
+    sources = cuda_sources(module)
+    with ThreadPoolExecutor(host.physical_cores()) as pool:
+        return dict(zip(sources, pool.map(compile_cuda, sources, repeat(isa)), strict=True))
+
+
 def _sized(data: bytes) -> bytes:
     return len(data).to_bytes(_WORD, "little") + data
 
@@ -46,9 +53,7 @@ def pack_imports(gpu: Gpu, module: Any, _system: bool, _prefix: str, folder: str
     tvm-ffi's loader reads: a length, two vectors of words that give the tree of imports, and then
     each module's kind and, except for the library itself, its bytes.
     """
-    sources = cuda_sources(module)
-    with ThreadPoolExecutor(host.physical_cores()) as pool:
-        compiled = dict(zip(sources, pool.map(compile_cuda, sources, repeat(gpu.isa)), strict=True))
+    compiled = compile_imports(module, gpu.isa)
     serialised = tvm.get_global_func("runtime.ModulePackImportsToTensor")(module)
     old = io.BytesIO(np.from_dlpack(serialised).data)
 
@@ -65,7 +70,7 @@ def pack_imports(gpu: Gpu, module: Any, _system: bool, _prefix: str, folder: str
         if kind == b"cuda":
             # Its bytes are the code's format, the kernels' signatures, and the code.
             entry = read().removeprefix(_sized(b"cuda"))
-            source = next(each for each in sources if entry.endswith(_sized(each.encode())))
+            source = next(each for each in compiled if entry.endswith(_sized(each.encode())))
             signatures = entry.removesuffix(_sized(source.encode()))
             parts.append(_sized(_sized(b"fatbin") + signatures + _sized(compiled[source].image)))
         elif kind != b"_lib":

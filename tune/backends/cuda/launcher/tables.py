@@ -7,10 +7,10 @@ from dataclasses import replace
 from importlib import resources
 from pathlib import Path
 
-from fusetune.codegen.launcher.arena import Arena, lay_out
-from fusetune.codegen.nvrtc import compile_cuda
+from fusetune.backends.cuda.launcher.arena import Arena, lay_out
+from fusetune.backends.cuda.nvrtc import compile_cuda
+from fusetune.backends.cuda.weights import UploadedWeights
 from fusetune.codegen.plan import Buffer, Plan
-from fusetune.codegen.weights import UploadedWeights
 from fusetune.core import c_text
 
 _FIXED = ("launcher.c", "call.h", "driver.h", "plan.h", "session.h", "transfer.h")

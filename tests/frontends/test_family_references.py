@@ -5,7 +5,8 @@ import torch
 from networks import Function, assert_close, in_float64
 from torch import nn
 
-from fusetune.frontends import numpy_products
+from fusetune.core.families import conv as conv_family
+from fusetune.frontends.family_references import with_family_references
 from fusetune.frontends.inputs import Given, collect_hints
 from fusetune.frontends.resolve import import_model
 from fusetune.frontends.unscheduled import run_unscheduled
@@ -21,7 +22,7 @@ def test_the_reference_convolution_matches_torch(monkeypatch, seed):
     x = torch.randn(2, 2 * groups, *[rng.randint(7, 9) for _ in range(rank)])
     (model,) = import_model(network, Given(collect_hints([x])))
     assert "R.nn.conv" in model.module.script()
-    assert "R.nn.conv" not in numpy_products.with_numpy_products(model.module).script()
-    monkeypatch.setattr(numpy_products, "_MOST_PATCH_ELEMENTS", rng.choice([1, 200, 1 << 22]))
+    assert "R.nn.conv" not in with_family_references(model.module).script()
+    monkeypatch.setattr(conv_family, "_MOST_PATCH_ELEMENTS", rng.choice([1, 200, 1 << 22]))
     (actual,) = run_unscheduled(model.module)([x.numpy()])
     assert_close(actual, in_float64(network, [x])[0])

@@ -15,6 +15,7 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as tir
 
 from fusetune.core.arrays import ALIGNMENT, Array, aligned_empty
+from fusetune.core.device import Cpu
 from fusetune.runtime.threads import use_threads
 
 _TURN_SECONDS = 0.004
@@ -78,7 +79,7 @@ class CpuKernel:
     constants: Sequence[int]
     """The positions of the buffers that hold weights."""
     threads: int
-    method = ""
+    method = Cpu.timing_method
 
     def run(self) -> None:
         use_threads(self.threads)

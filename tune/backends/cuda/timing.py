@@ -18,9 +18,9 @@ from typing import Any
 import tvm
 import tvm_ffi
 
+from fusetune.backends.guarded import GUARD_BYTES, Guarded
 from fusetune.core import driver
-from fusetune.measure.guarded import GUARD_BYTES, Guarded
-from fusetune.records.record import IN_GRAPH
+from fusetune.core.device import Gpu
 from fusetune.runtime.cuda_context import RELAXED_CAPTURE, start_cuda
 
 _GRAPH_SECONDS, _MOST_LAUNCHES = 5e-4, 64
@@ -52,7 +52,7 @@ def _event(number: int) -> ctypes.c_void_p:
 
 
 class CudaKernel:
-    method = IN_GRAPH
+    method = Gpu.timing_method
 
     def __init__(
         self, function: Callable[..., Any], buffers: Sequence[Guarded], constants: Sequence[int]

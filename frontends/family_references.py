@@ -1,0 +1,52 @@
+"""Has an unscheduled build call the families' references. As loops, products take minutes."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from fusetune.core.families import family_from_json, may_recognize, recognize
+from fusetune.frontends.plain_calls import as_operator, operator_name, tensors_of
+
+_FUNCTION = "fusetune.family_reference"
+
+
+def _compute(family: str, *tensors: Any) -> None:
+    *operands, result = map(np.from_dlpack, tensors)
+    reference = family_from_json(*json.loads(family)).reference()
+    assert reference is not None
+    with np.errstate(all="ignore"):
+        tensors[-1].copyfrom(np.asarray(reference(*operands), result.dtype).reshape(result.shape))
+
+
+@relax.expr_functor.mutator
+class _ByReference(relax.PyExprMutator):  # type: ignore[misc]
+    def __init__(self, module: tvm.IRModule) -> None:
+        super().__init__(module)
+        self._functions = dict(module.functions)
+
+    def visit_call_(self, call: Any) -> Any:
+        call = self.builder_.normalize(self.visit_expr_post_order(call))
+        is_operator = isinstance(call.op, tvm.ir.Op) and isinstance(call.ty, relax.TensorType)
+        if not is_operator or not may_recognize(operator_name(call, self._functions)):
+            return call
+        operands = tensors_of(call)
+        if {str(each.ty.dtype) for each in (call, *operands)} not in ({"float32"}, {"float64"}):
+            return call
+        anchor = recognize(as_operator(call, self._functions))
+        if anchor is None or anchor.family.reference() is None:
+            return call
+        family = tvm.ir.StringImm(json.dumps(anchor.family.to_json()))
+        return relax.call_dps_packed(_FUNCTION, [family, *operands], call.ty)
+
+
+def with_family_references(module: tvm.IRModule) -> tvm.IRModule:
+    """Return a module whose `main` calls NumPy for each operator whose family has a reference."""
+    tvm.register_global_func(_FUNCTION, _compute, override=True)
+    module = module.clone()
+    module["main"] = _ByReference(module).visit_expr(module["main"])
+    return module

@@ -1,0 +1,81 @@
+"""Relax calls as plain data, which families recognise and records can hold."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import tvm
+from tvm import relax
+
+from fusetune.core.families.family import Operator
+from fusetune.core.families.generic import Generic
+from fusetune.core.view import Shape
+
+Functions = Mapping[tvm.ir.GlobalVar, Any]
+"""What the `call_tir` calls of a module call."""
+
+
+def _own_kernel(call: Any, functions: Functions) -> dict[str, Any] | None:
+    """Return the name and the attributes that `emit_kernel` gave a call, if it made it."""
+    is_tir = call.op.name == "relax.call_tir"
+    text = (functions[call.args[0]].attrs or {}).get("fusetune.operator") if is_tir else None
+    return dict(json.loads(text)) if text else None
+
+
+def operator_name(call: Any, functions: Functions) -> str:
+    own = _own_kernel(call, functions)
+    return str(own["op"] if own else call.op.name.rpartition(".")[2])
+
+
+def as_operator(call: Any, functions: Functions) -> Operator:
+    """The call must give one tensor, and all its shapes must be fixed."""
+    own = _own_kernel(call, functions)
+    attributes = own["attrs"] if own else plain_attribute(call.attrs) or {}
+    shapes = tuple(map(_shape, tensors_of(call)))
+    return Operator(operator_name(call, functions), attributes, shapes, _shape(call))
+
+
+def tensors_of(call: Any) -> list[Any]:
+    flat = (
+        x for arg in call.args for x in (arg.fields if isinstance(arg, tvm.ir.Tuple) else [arg])
+    )
+    return [each for each in flat if isinstance(each.ty, relax.TensorType)]
+
+
+def _shape(tensor: Any) -> Shape:
+    return tuple(map(int, tensor.ty.shape.values))
+
+
+def as_generic(call: Any, functions: Functions) -> Generic:
+    """Return what identifies a call, apart from its tensors."""
+    if own := _own_kernel(call, functions):
+        return Generic.from_json(own)
+    if (name := operator_name(call, functions)) == "call_tir":
+        # A user's own TIR has no description but its text.
+        text = functions[call.args[0]].without_attr("global_symbol").script()
+        return Generic("tir", {"sha256": hashlib.sha256(text.encode()).hexdigest()})
+    return Generic(name, {"args": plain_attribute(call.args), "attrs": plain_attribute(call.attrs)})
+
+
+def plain_attribute(value: Any) -> Any:
+    """Return an attribute or an argument as JSON can hold it."""
+    if value is None or isinstance(value, bool | int):
+        return value
+    if isinstance(value, tvm.tirx.IntImm):
+        return value.value
+    if isinstance(value, float | tvm.tirx.FloatImm):
+        # As text, since JSON has no infinity.
+        return repr(float(getattr(value, "value", value)))
+    if isinstance(value, tvm.ir.Tuple | relax.ShapeExpr):
+        return plain_attribute(value.fields if isinstance(value, tvm.ir.Tuple) else value.values)
+    if isinstance(value, tvm.ir.Expr) and isinstance(value.ty, relax.TensorType):
+        return "tensor"
+    if isinstance(value, tvm.ir.Array | list | tuple):
+        return [plain_attribute(item) for item in value]
+    if isinstance(value, tvm.ir.Attrs):
+        fields = type(value).__tvm_ffi_type_info__.fields
+        return {field.name: plain_attribute(getattr(value, field.name)) for field in fields}
+    return str(value)

@@ -1,0 +1,84 @@
+"""`--quantize`: turns each layer's weights into integers and scales, and states those in the graph.
+
+The source model gets the same values in float32, and is imported again. It is then the module's
+reference, and whatever else reads those weights, such as a tied embedding, agrees with it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from fusetune.core.arrays import Array
+from fusetune.core.errors import FusetuneError
+from fusetune.core.provenance import Provenance
+from fusetune.core.quantization import NothingToQuantizeError, Quantization, Quantized
+from fusetune.frontends.algebra.trace import Layer
+from fusetune.frontends.model import Model
+
+
+def quantize(models: Sequence[Model], how: Quantization) -> list[Model]:
+    """Return one model's sizes again, with quantised weights."""
+    if models[0].traced.widened:
+        raise FusetuneError("--quantize needs a model in float32; convert this one from float16")
+    changed: dict[str, Array] = {}
+    stated: list[dict[int, Quantized]] = [{} for _ in models]
+    for model, own in zip(models, stated, strict=True):
+        copies: dict[str, Array] = {}
+        for position, layer, name in _layers_with_own_weights(model, how):
+            own[position] = Quantized.of(layer.array, layer.channels if how.per_channel else None)
+            if name not in changed:
+                source = model.traced.weights[name]
+                if name not in copies:
+                    copies[name] = source.copy("K")
+                _same_view(layer.array, source, copies[name])[...] = own[position].values
+        changed |= copies
+    if not changed or models[0].reweighted is None:
+        raise NothingToQuantizeError(
+            "--quantize found no linear or convolution layer with float32 weights of its own in "
+            "the model; leave it out"
+        )
+    pairs = zip(models[0].reweighted(changed), stated, strict=True)
+    return [replace(_with_integers(model, own), notes=models[0].notes) for model, own in pairs]
+
+
+def _layers_with_own_weights(model: Model, how: Quantization) -> Iterator[tuple[int, Layer, str]]:
+    for position, layer in enumerate(model.traced.layers):
+        is_wanted = how.biases or layer.channels is not None
+        if is_wanted and (name := _owner(layer.array, model.traced.weights)) is not None:
+            yield position, layer, name
+
+
+def _same_view(view: Array, source: Array, copy: Array) -> Array:
+    """Return what `view` shows of `source`, in its copy."""
+    start = view.ctypes.data - source.ctypes.data
+    return np.ndarray(view.shape, view.dtype, copy.ravel("K").data, start, view.strides)
+
+
+def _with_integers(model: Model, stated: Mapping[int, Quantized]) -> Model:
+    """Of layers that share weights but not their channels, only one has its way."""
+    provenance = dict(model.traced.provenance)
+    for position, layer in enumerate(model.traced.layers):
+        if position in stated and np.array_equal(stated[position].values, layer.array):
+            known = provenance.get(layer.constant, Provenance())
+            provenance[layer.constant] = replace(known, quantized=stated[position])
+    return replace(model, traced=replace(model.traced, provenance=provenance))
+
+
+def _owner(view: Array, weights: Mapping[str, Array]) -> str | None:
+    """A layer may see its weights transposed or sliced. One that computes them has no owner."""
+    if view.dtype != np.float32 or not view.size or not np.isfinite(view).all():
+        return None
+    for name, array in weights.items():
+        if np.may_share_memory(view, array) and np.may_share_memory(array.ravel("K"), array):
+            start = view.ctypes.data - array.ctypes.data
+            low, high = (
+                start
+                + sum(side(0, (n - 1) * s) for n, s in zip(view.shape, view.strides, strict=True))
+                for side in (min, max)
+            )
+            if low >= 0 and high < array.nbytes:
+                return name
+    return None

@@ -1,0 +1,37 @@
+"""What ends a kernel on any device: the epilogue's own operands, its steps, and the outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, Self, TypeVar
+
+from fusetune.core.view import View
+from fusetune.core.workload import Step, Workload
+from fusetune.schedules.statements import parameter
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Writing(Generic[T]):
+    """Each device's `Writer` adds a `write`, for its own kind of `tensor`."""
+
+    extras: tuple[T, ...]
+    outputs: tuple[T, ...]
+    epilogue: tuple[Step, ...]
+
+    tensor: ClassVar[type[Any]]
+
+    @classmethod
+    def declare(cls, workload: Workload, arrange: Callable[[View], View], *details: int) -> Self:
+        """Declare the extras and the outputs as the function's next arguments.
+
+        `arrange` regroups the output's axes into those that the template loops over. `details` are
+        the further fields of each tensor: on a CPU, its grain.
+        """
+        extras, outputs = (
+            tuple(cls.tensor(parameter(o.size, o.dtype), arrange(o.view), *details) for o in side)
+            for side in (workload.extras, workload.outputs)
+        )
+        return cls(extras, outputs, workload.epilogue)

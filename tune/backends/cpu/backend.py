@@ -1,0 +1,109 @@
+"""Lowers through LLVM, maps the weights from the library, and times kernels on the host."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+from tvm.target import codegen
+
+from fusetune.backends.backend import Backend, kernel_of
+from fusetune.backends.cpu.timing import CpuKernel
+from fusetune.backends.cpu.weights import MappedWeights
+from fusetune.backends.guarded import Guarded
+from fusetune.codegen.link import link
+from fusetune.codegen.linker import find_linker
+from fusetune.codegen.lower import Lowering
+from fusetune.codegen.plan import Plan
+from fusetune.codegen.weights import Weights
+from fusetune.core import host
+from fusetune.core.device import INSTRUCTION_SETS, Cpu
+from fusetune.core.errors import FusetuneError
+from fusetune.runtime.loaders import CpuLoader
+
+_LLVM_FEATURES = {"avx512": "avx512vl", "avx2": "avx2", "sse4": "sse4.2", "neon": "neon"}
+
+
+class CpuBackend(CpuLoader, Backend[Cpu]):
+    title, noun, example_target = "CPU", "processor", "cpu"
+    times_on_the_host = True
+
+    @classmethod
+    def instruction_sets(cls) -> list[str]:
+        return list(INSTRUCTION_SETS)
+
+    @classmethod
+    def device_for(cls, isa: str | None, threads: int | None) -> Cpu:
+        available = host.instruction_sets()
+        if isa is not None and isa not in available:
+            return Cpu("any processor", isa, host.check_threads(threads))
+        if not available:
+            raise FusetuneError(f"this processor has none of {', '.join(INSTRUCTION_SETS)}")
+        return host.host_device(isa or available[0], host.check_threads(threads))
+
+    @classmethod
+    def default_device(cls, threads: int | None) -> Cpu:
+        return cls.device_for(None, threads)
+
+    @classmethod
+    def isa_of(cls, target: tvm.target.Target) -> str | None:
+        features = _LLVM_FEATURES.items() if target.kind.name == "llvm" else ()
+        return next((isa for isa, f in features if codegen.target_has_features(f, target)), None)
+
+    @classmethod
+    def among_namesakes(cls, devices: Sequence[Cpu], threads: int | None) -> Cpu:
+        cpu = max(devices, key=lambda each: each.threads)
+        return replace(cpu, threads=threads or cpu.threads)
+
+    def device_here(self) -> Cpu:
+        is_here = self.device.isa in host.instruction_sets()
+        return self.device_for(self.device.isa if is_here else None, self.device.threads)
+
+    def tvm_target(self) -> tvm.target.Target:
+        isa = INSTRUCTION_SETS[self.device.isa]
+        return tvm.target.Target({"kind": "llvm", "mtriple": isa.triple, "mcpu": isa.llvm_cpu})
+
+    def passes(self, dependent_launch: bool) -> Lowering:
+        passes = tirx.transform
+        return Lowering(
+            direct=[passes.FlattenBuffer(), passes.UnrollLoop(), passes.MakePackedAPI()],
+            after_stock=[passes.prim_func_pass(_keep_variables_on_stack, opt_level=0)],
+        )
+
+    @property
+    def host_triple(self) -> str:
+        return INSTRUCTION_SETS[self.device.isa].triple
+
+    def new_weights(self, folder: Path) -> MappedWeights:
+        return MappedWeights(folder)
+
+    def write_sources(self, plans: Sequence[Plan], weights: Weights, folder: Path) -> list[Path]:
+        assert isinstance(weights, MappedWeights)
+        return weights.write_sources()
+
+    def link(self, module: Any, path: Path, sources: Sequence[Path] = ()) -> None:
+        link(module, find_linker(self.host_triple), path, sources)
+
+    def load_kernel(
+        self, library: Path, buffers: Sequence[Guarded], constants: Sequence[int]
+    ) -> CpuKernel:
+        arrays = [buffer.array for buffer in buffers]
+        return CpuKernel(kernel_of(library), arrays, constants, self.device.threads)
+
+
+def _keep_variables_on_stack(function: tirx.PrimFunc, *_: Any) -> tirx.PrimFunc:
+    """TVM would ask its workspace pool for each local cell, which could then be in no register."""
+
+    def marked(allocation: Any) -> Any:
+        buffer = allocation.buffer
+        if buffer.scope() != "local" or any(size != 1 for size in buffer.ty.shape):
+            return allocation
+        mark = {"disable_lower_builtin": tirx.IntImm("bool", 1)}
+        return tirx.AllocBuffer(buffer, {**allocation.annotations, **mark})
+
+    return function.with_body(tvm_ffi.structural_map(function.body, (tirx.AllocBuffer, marked)))

@@ -1,0 +1,1 @@
+"""The back end for NVIDIA's GPUs, through CUDA C and NVRTC."""

@@ -1,0 +1,178 @@
+"""Lowers to CUDA C for NVRTC, links in the launcher, and times kernels inside CUDA graphs."""
+
+from __future__ import annotations
+
+import platform
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm import tirx
+
+from fusetune.backends.backend import Backend, kernel_of, unmeasurable
+from fusetune.backends.cuda.dependent_launch import OLDEST_CAPABILITY, launch_dependently
+from fusetune.backends.cuda.imports import compile_imports, cuda_sources, pack_imports
+from fusetune.backends.cuda.launcher.tables import write_launcher
+from fusetune.backends.cuda.nvrtc import check_nvrtc, cuda_headers, nvrtc_release
+from fusetune.backends.cuda.timing import CudaKernel
+from fusetune.backends.cuda.weights import UploadedWeights
+from fusetune.backends.guarded import Guarded
+from fusetune.codegen.link import link
+from fusetune.codegen.linker import find_linker
+from fusetune.codegen.lower import Lowering
+from fusetune.codegen.plan import Plan, ScheduledFunction
+from fusetune.codegen.weights import Weights
+from fusetune.core import driver
+from fusetune.core.arrays import Array
+from fusetune.core.device import GPU_ARCHITECTURES, Gpu
+from fusetune.core.driver import NoGpuError
+from fusetune.core.environment import default_variable
+from fusetune.core.errors import FusetuneError
+from fusetune.core.workload import Workload
+from fusetune.runtime.cuda_context import start_cuda, working_on
+from fusetune.runtime.loaders import CudaLoader
+from fusetune.schedules.template import Schedule
+
+_MOST_ELEMENTS = 2**31 - 2**24
+"""Kernels count in 32 bits, and their last tiles reach past a tensor's end."""
+
+
+class CudaBackend(CudaLoader, Backend[Gpu]):
+    title, noun, example_target = "GPU", "GPU", "cuda:sm_90"
+
+    @classmethod
+    def instruction_sets(cls) -> list[str]:
+        return list(dict.fromkeys([*GPU_ARCHITECTURES, *(g.isa for g in cls.nameable_devices())]))
+
+    @classmethod
+    def device_for(cls, isa: str | None, threads: int | None) -> Gpu:
+        if isa is not None:
+            here = driver.gpu_here()
+            return here if here and here.isa == isa else GPU_ARCHITECTURES[isa]
+        try:
+            return driver.local_gpu()
+        except NoGpuError as error:
+            raise unmeasurable(cls.example_target, str(error)) from error
+
+    @classmethod
+    def default_device(cls, threads: int | None) -> Gpu | None:
+        """`threads` speaks of the CPU. A GPU that cannot be built for gets a warning."""
+        if threads is not None:
+            return None
+        try:
+            gpu = driver.local_gpu()
+            check_nvrtc(gpu.isa)
+        except FusetuneError as error:
+            if type(error) is not NoGpuError:
+                warnings.warn(f"using the CPU and not the GPU: {error}", stacklevel=1)
+            return None
+        return gpu
+
+    @classmethod
+    def isa_of(cls, target: tvm.target.Target) -> str | None:
+        return str(target.attrs["arch"]).rstrip("af") if target.kind.name == "cuda" else None
+
+    @classmethod
+    def numbered_device(cls, target: str) -> Gpu | None:
+        try:
+            return None if (index := driver.gpu_index(target)) is None else driver.local_gpu(index)
+        except NoGpuError as error:
+            raise FusetuneError(f"the target {target} cannot be used, since {error}") from error
+
+    @classmethod
+    def nameable_devices(cls) -> list[Gpu]:
+        return [here] if (here := driver.gpu_here()) else []
+
+    def device_here(self) -> Gpu:
+        return driver.local_gpu(self.index)
+
+    def check_tools(self) -> None:
+        super().check_tools()
+        check_nvrtc(self.device.isa)
+
+    def check_sizes(self, workloads: Iterable[Workload]) -> None:
+        for operand in (each for w in workloads for each in (*w.inputs, *w.outputs)):
+            if max(operand.size, prod(operand.shape)) > _MOST_ELEMENTS:
+                raise FusetuneError(
+                    f"a tensor of shape {operand.shape} is too large for GPU kernels, which take "
+                    f"up to {_MOST_ELEMENTS:,} elements; use a smaller batch, or --target cpu"
+                )
+
+    def tvm_target(self, label: str = "") -> tvm.target.Target:
+        return tvm.target.Target({"kind": "cuda", "arch": self.device.isa, "model": label}, "llvm")
+
+    def passes(self, dependent_launch: bool) -> Lowering:
+        # The buffers are flat already, and FlattenBuffer would widen each index to 64 bits.
+        return Lowering(
+            direct=[tirx.transform.SplitHostDevice(), tirx.transform.MakePackedAPI()],
+            on_device=[launch_dependently()] if dependent_launch else [],
+        )
+
+    @contextmanager
+    def lowering(self, dependent_launch: bool = False) -> Iterator[str]:
+        """Where there is a driver, TVM would compile CUDA C at once, by its own options."""
+        with default_variable("TVM_COMPILE_FORCE_FALLBACK", "1"):
+            with super().lowering(dependent_launch) as name:
+                yield name
+
+    def in_module(self, function: ScheduledFunction) -> tirx.PrimFunc:
+        """TVM writes a source for each distinct target, and NVRTC compiles them side by side."""
+        return function.schedule.function.with_attr("target", self.tvm_target(function.name))
+
+    def source(self, function: tirx.PrimFunc, name: str) -> str:
+        return "".join(cuda_sources(self.compile_function(function, name)))
+
+    def spilled_bytes(self, module: Any) -> int:
+        """This is the compiler's own report. Linking reuses its work."""
+        compiled = compile_imports(module, self.device.isa).values()
+        return max((each.spill_bytes for each in compiled), default=0)
+
+    def spills(self, schedule: Schedule, name: str) -> bool:
+        return self.spilled_bytes(self.compile_function(schedule.function, name)) > 0
+
+    @property
+    def ptx_release(self) -> int:
+        return nvrtc_release()
+
+    @property
+    def can_launch_dependently(self) -> bool:
+        return self.device.capability >= OLDEST_CAPABILITY
+
+    @property
+    def host_triple(self) -> str:
+        return platform.machine()
+
+    def new_weights(self, folder: Path) -> UploadedWeights:
+        return UploadedWeights()
+
+    def write_sources(self, plans: Sequence[Plan], weights: Weights, folder: Path) -> list[Path]:
+        assert isinstance(weights, UploadedWeights)
+        return [write_launcher(plans, weights, self.device.isa, folder)]
+
+    def link(self, module: Any, path: Path, sources: Sequence[Path] = ()) -> None:
+        # With no libc to link with, the launcher asks for no particular version of it.
+        flags = ["-O2", f"-I{cuda_headers()}", "-nodefaultlibs", "-lgcc"]
+        pack = partial(pack_imports, self.device)
+        link(module, find_linker(self.host_triple), path, sources, flags, pack)
+
+    def load_kernel(
+        self, library: Path, buffers: Sequence[Guarded], constants: Sequence[int]
+    ) -> CudaKernel:
+        start_cuda()
+        return CudaKernel(kernel_of(library), buffers, constants)
+
+    @contextmanager
+    def resident(self, inputs: Sequence[Mapping[str, Array]]) -> Iterator[list[dict[str, Any]]]:
+        device = start_cuda(self.index)
+        with working_on(self.index):
+            copies = [{n: tvm.runtime.tensor(a, device) for n, a in own.items()} for own in inputs]
+        try:
+            yield copies
+        finally:
+            with working_on(self.index):
+                copies.clear()

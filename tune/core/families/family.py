@@ -1,0 +1,137 @@
+"""What every family of kernels says about itself."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar, Self
+
+from fusetune.core.arrays import Array
+from fusetune.core.operand import Operand
+from fusetune.core.view import Shape, View
+
+Operands = Sequence[Operand]
+
+
+@dataclass(frozen=True)
+class Operator:
+    """One call of the model as plain data, such as `conv2d` with its `strides`.
+
+    Floats among the `attributes` are text, since records keep them as JSON, which has no infinity.
+    """
+
+    name: str
+    attributes: Mapping[str, Any]
+    operands: tuple[Shape, ...]
+    result: Shape
+
+
+@dataclass(frozen=True)
+class Anchor:
+    """A call in the terms of its family, which may add axes to what the call reads and gives."""
+
+    family: Family
+    shape: Shape
+    """The call's result, with any unit axes that the family adds."""
+    order: tuple[int, ...] | None = None
+    """The layout in which the call's result is best stored. None follows the first operand."""
+    read: Callable[[int, View], View] = lambda position, view: view
+    """Turns the map of the call's operand at a position into the one that the family takes."""
+    plain_strides: bool = False
+    """Whether each axis of an operand must have a single stride."""
+
+
+@dataclass(frozen=True)
+class Family:
+    """A kind of computation that templates are written for. An instance holds its attributes.
+
+    Records keep `name` and the fields, so those never change. A new field needs the default None,
+    which records leave out. Everything else here has a default that is safe: a new family takes
+    epilogues and maps, and no part in the other fusions until it asks to.
+    """
+
+    name: ClassVar[str]
+    operators: ClassVar[tuple[str, ...]] = ()
+    """The operators that `recognize` is asked about."""
+
+    is_product: ClassVar[bool] = False
+    """Whether it sums products, whose operands a lower precision rounds."""
+    has_weights: ClassVar[bool] = False
+    """Whether its second operand is a layer's weights, beside which an epilogue costs little."""
+    takes_images: ClassVar[bool] = False
+    """Whether it reads and writes [image, channel, spatial...] best with the channels last."""
+    is_row_major: ClassVar[bool] = False
+    """Whether it stores its result row-major, however its operands lie."""
+    needs_body: ClassVar[bool] = False
+    """Whether its templates schedule TVM's definition of the operator, and write no loops."""
+
+    @classmethod
+    def recognize(cls, operator: Operator) -> Anchor | None:
+        """Return `operator` in this family's terms, or None if it is not one of the family."""
+        return None
+
+    def flops(self, operands: Operands, result: Shape) -> int | None:
+        """Count the operations of the textbook algorithm. With None, only an epilogue's count."""
+        return None
+
+    def read_bytes(self, operands: Operands, output: Operand) -> int:
+        """Count each element that it reads, once."""
+        return sum(each.touched_bytes for each in operands)
+
+    def reference(self) -> Callable[..., Array] | None:
+        """Return a NumPy function from the recognised call's operands to its result.
+
+        Candidates are verified against it. With None they are verified against TVM's own loops
+        for the call, which is enough unless those are slow.
+        """
+        return None
+
+    def valid_integers(self, operands: Operands, operand: Operand) -> tuple[int, int]:
+        """Return the [low, high) that a trial draws from, where `operand` holds integers."""
+        small_weights, divisors = (-3, 4), (1, 8)
+        return small_weights if operand.constant else divisors
+
+    def sizes(self, operands: Operands, result: Shape) -> list[int]:
+        """Return the sizes by which a schedule transfers. The first one matters least."""
+        return [size for operand in operands[:2] for size in operand.shape]
+
+    def describe(self, shapes: str) -> str:
+        """Say for a table what it computes, given its operands' shapes as text."""
+        return f"{self.name} {shapes}"
+
+    def prologue_passes(self) -> int:
+        """How often it would compute steps that are moved onto its first operand. 0 takes none."""
+        return 0
+
+    def channel_axes(self, operands: Operands, result: Shape) -> tuple[int, int] | None:
+        """Return the axis of output channels in its weights and in its result, if it has one."""
+        return None
+
+    def can_group(self, operands: Operands) -> bool:
+        """Tell whether it can share a launch with others of its family, whatever their shapes."""
+        return False
+
+    def can_batch(self, operands: Operands) -> bool:
+        """Tell whether equal kernels can become one, with one more axis in front."""
+        return False
+
+    def batched(self) -> Self:
+        """Return its attributes in such a batch."""
+        return self
+
+    def in_batch(self, view: View) -> View:
+        """Return the axes of one of its tensors that follow the batch's axis."""
+        return view
+
+    def to_json(self) -> tuple[str, dict[str, Any]]:
+        """Return the `family` and the `params` of its records."""
+        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        return self.name, {key: value for key, value in values.items() if value is not None}
+
+    @classmethod
+    def from_json(cls, params: Mapping[str, Any]) -> Self:
+        return cls(**{key: _frozen(value) for key, value in params.items()})
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value

@@ -1,0 +1,49 @@
+"""Every operator that no other family takes. It is computed by TVM's definition."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from fusetune.core.families.family import Family, Operands
+from fusetune.core.operand import Operand
+
+_INDEXING = ("take", "gather", "scatter", "index", "tir", "pattern")
+"""How the names start of the operators whose integers may be indices into their first operand."""
+
+
+@dataclass(frozen=True)
+class Generic(Family):
+    """`details` is the rest of what identifies it: an operator's `args` and `attrs`, the `sha256`
+    of a user's TIR, or a pattern's `steps`.
+    """
+
+    op: str
+    details: Mapping[str, Any]
+
+    name = "generic"
+    needs_body = True
+
+    def read_bytes(self, operands: Operands, output: Operand) -> int:
+        sizes = [each.touched_bytes for each in operands]
+        if self.op == "take":
+            # A look-up reads only the rows that it gives.
+            sizes[0] = min(sizes[0], output.touched_bytes)
+        return sum(sizes)
+
+    def valid_integers(self, operands: Operands, operand: Operand) -> tuple[int, int]:
+        if not self.op.startswith(_INDEXING):
+            return super().valid_integers(operands, replace(operand, constant=False))
+        table, axis = operands[0].shape, self.details.get("attrs", {}).get("axis")
+        return 0, max(1, table[axis] if isinstance(axis, int) else min(table, default=1))
+
+    def describe(self, shapes: str) -> str:
+        return f"{self.op} {shapes}"
+
+    def to_json(self) -> tuple[str, dict[str, Any]]:
+        return self.name, {"op": self.op, **self.details}
+
+    @classmethod
+    def from_json(cls, params: Mapping[str, Any]) -> Self:
+        return cls(params["op"], {key: value for key, value in params.items() if key != "op"})

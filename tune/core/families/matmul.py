@@ -1,0 +1,64 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+
+from fusetune.core.arrays import Array
+from fusetune.core.families.family import Anchor, Family, Operands, Operator
+from fusetune.core.view import Shape, View
+
+
+@dataclass(frozen=True)
+class Matmul(Family):
+    """[..., M, K] × [K, N], or × [..., K, N] where each of a batch has its own right side."""
+
+    name = "matmul"
+    operators = ("matmul",)
+    is_product = has_weights = is_row_major = True
+
+    @classmethod
+    def recognize(cls, operator: Operator) -> Anchor:
+        """A vector becomes a matrix of one row or one column."""
+        (left, right), result = operator.operands, operator.result
+        batch = result[: len(result) - (len(left) > 1) - (len(right) > 1)]
+        rows, columns = left[-2] if len(left) > 1 else 1, right[-1] if len(right) > 1 else 1
+
+        def read(position: int, view: View) -> View:
+            if position == 0:
+                return view.broadcast((*batch, rows, left[-1]))
+            if len(right) == 1:
+                return view.merge(1, 0)
+            if all(size == 1 for size in right[:-2]):
+                return view.merge(len(right) - 1, 1)
+            return view.broadcast((*batch, *right[-2:]))
+
+        return Anchor(cls(), (*batch, rows, columns), tuple(range(len(result))), read)
+
+    def flops(self, operands: Operands, result: Shape) -> int:
+        return 2 * prod(result) * operands[0].shape[-1]
+
+    def reference(self) -> Callable[..., Array]:
+        return np.matmul
+
+    def sizes(self, operands: Operands, result: Shape) -> list[int]:
+        """The rows count as one size, however many axes they have."""
+        depth, columns = operands[1].shape[-2:]
+        return [prod(result) // columns, depth, columns]
+
+    def channel_axes(self, operands: Operands, result: Shape) -> tuple[int, int] | None:
+        return (1, len(result) - 1) if len(operands[1].shape) == 2 else None
+
+    def can_group(self, operands: Operands) -> bool:
+        """A right side that is not constant may first need a launch that packs it."""
+        return operands[1].constant
+
+    def can_batch(self, operands: Operands) -> bool:
+        return len(operands[1].shape) == 2
+
+    def in_batch(self, view: View) -> View:
+        return view.merge(len(view.axes) - 1, 1)

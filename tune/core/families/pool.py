@@ -1,0 +1,69 @@
+"""Max and average pools, and the other operators that amount to one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from math import prod
+
+from fusetune.core.families.family import Anchor, Operands, Operator
+from fusetune.core.families.windowed import Windowed, geometry, has_channels_first
+from fusetune.core.view import Shape
+
+_RANKS = (1, 2, 3)
+_MAXIMA = tuple(f"max_pool{rank}d" for rank in _RANKS)
+_AVERAGES = tuple(f"avg_pool{rank}d" for rank in _RANKS)
+_ADAPTIVE = tuple(f"adaptive_avg_pool{rank}d" for rank in _RANKS)
+
+
+@dataclass(frozen=True)
+class Pool(Windowed):
+    """`mode` is `max` or `average`. An average divides by its taps in the padding too only with
+    `count_padding`.
+    """
+
+    mode: str
+    window: Shape
+    count_padding: bool
+
+    name = "pool"
+    operators = (*_MAXIMA, *_AVERAGES, *_ADAPTIVE, "mean")
+
+    @classmethod
+    def recognize(cls, operator: Operator) -> Anchor | None:
+        attributes, rank = operator.attributes, len(operator.operands[0])
+        if operator.name == "mean":
+            axes = sorted(axis % rank for axis in attributes["axis"] or ())
+            is_global = rank >= 4 and axes == list(range(2, rank))
+            return cls._tiled_average(operator, (1,) * (rank - 2)) if is_global else None
+        if not has_channels_first(attributes):
+            return None
+        if operator.name in _ADAPTIVE:
+            return cls._tiled_average(operator, operator.result[2:])
+        is_max = operator.name in _MAXIMA
+        pool = cls(
+            mode="max" if is_max else "average",
+            window=tuple(attributes["pool_size"]),
+            count_padding=not is_max and bool(attributes["count_include_pad"]),
+            **geometry(attributes),
+        )
+        return pool.anchor(operator.result, rank)
+
+    @classmethod
+    def _tiled_average(cls, operator: Operator, sizes: Shape) -> Anchor | None:
+        """Return the average over equal windows that tile the image, and give it `sizes`."""
+        images, channels, *lengths = operator.operands[0]
+        if any(length % size for length, size in zip(lengths, sizes, strict=True)):
+            return None
+        window = tuple(length // size for length, size in zip(lengths, sizes, strict=True))
+        pool = cls(window, (1,) * len(sizes), ((0, 0),) * len(sizes), "average", window, False)
+        return pool.anchor((images, channels, *sizes), len(operator.result))
+
+    @property
+    def is_max(self) -> bool:
+        return self.mode == "max"
+
+    def taps(self, operands: Operands) -> Shape:
+        return self.window
+
+    def flops(self, operands: Operands, result: Shape) -> int:
+        return prod(result) * prod(self.window)

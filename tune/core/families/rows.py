@@ -1,0 +1,80 @@
+"""Softmaxes, norms and reductions: each makes a few passes over a row."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+from fusetune.core.families.family import Anchor, Family, Operands, Operator
+from fusetune.core.view import View
+
+_NORMS = ("layer_norm", "rms_norm")
+_SOFTMAXES = ("softmax", "log_softmax")
+_REDUCTIONS = ("mean", "sum", "prod", "max", "min", "variance", "std")
+_REDUCE_TWICE = (*_SOFTMAXES, "layer_norm", "variance", "std")
+
+
+@dataclass(frozen=True)
+class Rows(Family):
+    """`op` over the `axes` of the first operand. A norm may also read a scale and a shift, which
+    are broadcast to that operand, and has an `epsilon`.
+    """
+
+    op: str
+    axes: tuple[int, ...]
+    epsilon: float | None = None
+
+    name = "rows"
+    operators = (*_NORMS, *_SOFTMAXES, *_REDUCTIONS)
+
+    @classmethod
+    def recognize(cls, operator: Operator) -> Anchor | None:
+        op, attributes, (shape, *weights) = operator.name, operator.attributes, operator.operands
+        if not (axes := row_axes(operator)):
+            return None
+        if op not in _NORMS:
+            reduced = tuple(1 if i in axes else n for i, n in enumerate(shape))
+            return Anchor(cls(op, tuple(sorted(axes))), shape if op in _SOFTMAXES else reduced)
+        row = tuple(shape[axis] for axis in axes)
+        is_plain = op == "rms_norm" or (attributes["center"] and attributes["scale"])
+        if not is_plain or list(axes) != sorted(axes) or any(each != row for each in weights):
+            return None
+
+        def read(position: int, view: View) -> View:
+            own = dict(zip(axes, view.axes, strict=False))
+            spread = View(tuple(own.get(axis, ()) for axis in range(len(shape))), view.offset)
+            return spread.broadcast(shape) if position else view
+
+        return Anchor(cls(op, axes, float(attributes["epsilon"])), shape, read=read)
+
+    @property
+    def keeps_length(self) -> bool:
+        """Whether there is a result for each element, and not one for the row."""
+        return self.op in (*_NORMS, *_SOFTMAXES)
+
+    @property
+    def passes(self) -> int:
+        return 1 + (self.op in _REDUCE_TWICE) + self.keeps_length
+
+    def describe(self, shapes: str) -> str:
+        return f"{self.op} {shapes}"
+
+    def prologue_passes(self) -> int:
+        return self.passes
+
+    def can_group(self, operands: Operands) -> bool:
+        return True
+
+    def can_batch(self, operands: Operands) -> bool:
+        return True
+
+    def batched(self) -> Self:
+        return replace(self, axes=tuple(axis + 1 for axis in self.axes))
+
+
+def row_axes(operator: Operator) -> tuple[int, ...]:
+    """Return the axes that a softmax, a norm or a reduction runs over, counted from the front."""
+    rank = len(operator.operands[0])
+    given = operator.attributes["axes" if operator.name in _NORMS else "axis"]
+    axes = range(rank) if given is None else [given] if operator.name in _SOFTMAXES else given
+    return tuple(axis % rank for axis in axes if rank)

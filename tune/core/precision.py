@@ -1,0 +1,32 @@
+"""The arithmetic that `--precision` chooses, a row for each.
+
+A precision says to what type products round their operands. Sums are always in float32.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Precision:
+    name: str
+    dtype: str
+    """Of the products' operands, and of the tensors between kernels that products read."""
+    kernel_tolerance: float
+    """The largest relative error of one candidate, against its unfused operators."""
+    model_tolerance: float
+    """The same for a whole module, against the model's framework."""
+    on_tensor_cores: bool
+    back_ends: tuple[str, ...] | None = None
+    """The kinds of device whose templates compute in it. None stands for all."""
+
+
+FULL = Precision("fp32", "float32", 1e-4, 1e-3, on_tensor_cores=False)
+"""The default, in which nothing is rounded."""
+HALF = Precision("fp16", "float16", 1e-2, 3e-2, on_tensor_cores=True, back_ends=("cuda",))
+
+PRECISIONS = {each.name: each for each in (FULL, HALF)}
+
+NARROW = {each.dtype: each for each in PRECISIONS.values() if each != FULL}
+"""By their types, which are only a form of storage: a kernel widens them as it reads."""

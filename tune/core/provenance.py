@@ -1,0 +1,23 @@
+"""What is known of a constant besides its values. It follows the constant through the passes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from fusetune.core.quantization import Quantized
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """`names` are those of the source model's weights that the constant was computed from.
+
+    With `quantized`, its values are those integers times their scales, and may be stored so.
+    """
+
+    names: tuple[str, ...] = ()
+    quantized: Quantized | None = None
+
+
+def joined_names(groups: Iterable[Iterable[str]]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name for group in groups for name in group))

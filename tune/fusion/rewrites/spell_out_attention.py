@@ -1,0 +1,24 @@
+"""Replaces a named attention by its definition, where it is not to become one kernel."""
+
+from __future__ import annotations
+
+from fusetune.core.families import Attention
+from fusetune.frontends.named_attention import NamedAttention
+from fusetune.fusion.ir.calls import Expr, Var, shape_of
+from fusetune.fusion.ir.graph import Graph, Rewriter, rewrite
+from fusetune.fusion.options import FusionOptions
+
+
+def spell_out_attention(graph: Graph, options: FusionOptions) -> Graph:
+    """A user's pattern comes before attention, and may name the operators inside one."""
+    is_fused = options.allows("attention") and Attention in options.families
+
+    def rule(rewriter: Rewriter, var: Var, call: Expr) -> Expr | None:
+        if (attention := NamedAttention.of(call)) is None:
+            return None
+        widest = max(shape_of(attention.query)[-1], shape_of(attention.value)[-1])
+        if is_fused and not options.patterns and widest <= Attention.widest_head:
+            return None
+        return rewriter.emit(attention.spell_out(rewriter.emit), ["matmul"])
+
+    return rewrite(graph, rule)

@@ -1,0 +1,174 @@
+"""The half of each back end that a deployment has: whether a module runs here, and starting it.
+
+This file imports neither TVM nor its runtime until a module starts.
+"""
+
+from __future__ import annotations
+
+import mmap
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, BinaryIO, ClassVar, Generic, Protocol, TypeVar
+
+from fusetune.core import driver, host
+from fusetune.core.device import INSTRUCTION_SETS, Cpu, Device, Gpu
+from fusetune.core.manifest import Manifest, open_checked
+
+D = TypeVar("D", bound=Device)
+
+
+class Executor(Protocol):
+    def run(self, number: int, values: Sequence[Any]) -> list[Any]:
+        """Run the variant of that number, and return its `results`."""
+
+    def synchronize(self) -> None: ...
+
+    def instrument(self, hook: Callable[[str], None]) -> None:
+        """From now on, call `hook` with each step's name as it starts, and once it has ended."""
+
+
+@dataclass(frozen=True)
+class ProgramNeeds:
+    """What a C program needs to run a module, beyond TVM's runtime itself."""
+
+    dlpack_device: str
+    libraries: tuple[str, ...] = ()
+    processor_flags: frozenset[str] = frozenset()
+    has_launcher: bool = False
+    """Whether it calls the module's own launcher, and not TVM's machine."""
+    advice: str = ""
+
+
+class Loader(ABC, Generic[D]):
+    """Runs what was built for `device`, on this machine's device of that kind with this `index`."""
+
+    kind: ClassVar[str]
+
+    def __init__(self, device: D, index: int = 0) -> None:
+        self.device: D = device
+        self.index = index
+
+    @property
+    def place(self) -> str:
+        """Where it runs, as `load` takes it."""
+        return self.kind
+
+    @property
+    def built_threads(self) -> int:
+        """The threads of the host that the kernels were scheduled for."""
+        return 1
+
+    def threads(self, asked: int | None) -> int:
+        """Return the threads of the host that a call uses."""
+        return 1
+
+    def completed(self, file: BinaryIO, manifest: Manifest) -> Manifest:
+        """Fill in what an older format leaves out, where no default says it."""
+        return manifest
+
+    @abstractmethod
+    def obstacle(self, ptx_release: int) -> str | None:
+        """Complete "the module ..." with why it cannot run on this machine, if it cannot."""
+
+    @abstractmethod
+    def start(self, file: BinaryIO, manifest: Manifest, threads: int, defers: bool) -> Executor:
+        """Open the module's code. With `defers`, a call need not wait to report a bad index."""
+
+    @abstractmethod
+    def program_needs(self, manifest: Manifest) -> ProgramNeeds: ...
+
+
+class CpuLoader(Loader[Cpu]):
+    kind = Cpu.kind
+
+    @property
+    def built_threads(self) -> int:
+        return self.device.threads
+
+    def threads(self, asked: int | None) -> int:
+        return asked or min(self.device.threads, host.physical_cores())
+
+    def obstacle(self, ptx_release: int) -> str | None:
+        if self.device.isa in (available := host.instruction_sets()):
+            return None
+        return (
+            f"needs the {self.device.isa} instruction set, and this processor has "
+            f"{', '.join(available) or 'none that fusetune knows'}; to run it here, build it here"
+        )
+
+    def start(self, file: BinaryIO, manifest: Manifest, threads: int, defers: bool) -> Executor:
+        from fusetune.runtime.cpu import start_executor
+
+        return start_executor(file, manifest.variants, threads)
+
+    def program_needs(self, manifest: Manifest) -> ProgramNeeds:
+        return ProgramNeeds("kDLCPU", processor_flags=INSTRUCTION_SETS[self.device.isa].flags)
+
+
+class CudaLoader(Loader[Gpu]):
+    """A module of format 1 has no launcher, and does not state which CUDA wrote its PTX."""
+
+    kind = Gpu.kind
+
+    @property
+    def place(self) -> str:
+        return f"{self.kind}:{self.index}"
+
+    def completed(self, file: BinaryIO, manifest: Manifest) -> Manifest:
+        if manifest.format > 1:
+            return manifest
+        # The PTX lies in the file as text. CUDA 13.x writes PTX 9.x.
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
+            found = re.search(rb"\.version 9\.(\d+)\n\.target sm_", contents)
+            return replace(manifest, ptx_release=13000 + 10 * int(found[1]) if found else 0)
+
+    def obstacle(self, ptx_release: int) -> str | None:
+        isa, capability = self.device.isa, self.device.capability
+        try:
+            here = driver.local_gpu(self.index)
+        except driver.NoGpuError as error:
+            return f"needs an NVIDIA GPU of {isa} or newer, and {error}"
+        if here.capability < capability:
+            return f"needs a GPU of {isa} or newer, and this is {here}; build it again here"
+        # A cubin runs throughout its major architecture. On a later one, the PTX is compiled.
+        if here.capability // 10 > capability // 10 and ptx_release > driver.release():
+            return (
+                f"has PTX of CUDA {_spelled(ptx_release)} for {isa}, which is too new for "
+                f"the driver (CUDA {_spelled(driver.release())}) to compile for {here}; update the "
+                f"driver, or build it with --target cuda:{here.isa}"
+            )
+        return None
+
+    def start(self, file: BinaryIO, manifest: Manifest, threads: int, defers: bool) -> Executor:
+        from fusetune.runtime.cuda import CudaExecutor
+
+        has_launcher = self.program_needs(manifest).has_launcher
+        return CudaExecutor(file, manifest.variants, self.index, defers, has_launcher=has_launcher)
+
+    def program_needs(self, manifest: Manifest) -> ProgramNeeds:
+        return ProgramNeeds(
+            "kDLCUDA",
+            ("tvm_runtime_cuda",),
+            has_launcher=manifest.format > 1,
+            advice="The program needs NVIDIA's driver, and `libcudart.so.13` on the loader's path.",
+        )
+
+
+def _spelled(release: int) -> str:
+    return f"{release // 1000}.{release % 1000 // 10}"
+
+
+LOADERS: dict[str, type[Loader[Any]]] = {each.kind: each for each in (CpuLoader, CudaLoader)}
+
+
+def loader_for(device: Device, index: int = 0) -> Loader[Any]:
+    return LOADERS[device.kind](device, index)
+
+
+def read_module(path: Path) -> tuple[BinaryIO, Manifest]:
+    """Like `open_checked`, with the manifest completed."""
+    file, manifest = open_checked(path)
+    return file, loader_for(manifest.device).completed(file, manifest)
