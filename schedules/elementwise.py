@@ -41,6 +41,8 @@ def minimum(a: Expr, b: Expr) -> Expr:
 
 
 def _operators(let: Let, functions: Functions) -> dict[str, Callable[..., Expr]]:
+    """Return each step's formula, by the name that it has in a workload."""
+
     def sigmoid(x: Expr) -> Expr:
         return 1.0 / (1.0 + functions.exp(-x))
 

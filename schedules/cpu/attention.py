@@ -15,7 +15,7 @@ from fusetune.core import families
 from fusetune.core.device import Cpu
 from fusetune.core.view import View, axis_offset, coalesce
 from fusetune.schedules import online_softmax
-from fusetune.schedules.cpu import loops
+from fusetune.schedules.cpu import costs, loops
 from fusetune.schedules.cpu import register_tile as rt
 from fusetune.schedules.cpu.loops import Tensor
 from fusetune.schedules.cpu.square import Square
@@ -32,6 +32,15 @@ from fusetune.schedules.statements import (
     when,
 )
 from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
+
+_WEIGHT_CYCLES = 12
+"""For a vector of scores: the peak, the polynomial of exp, and the total."""
+_CHUNK_CYCLES = 40
+"""For each vector of queries and chunk: raising the peak, and the exp of its factor."""
+_BEYOND_L1 = 1.05
+"""The loss where a block's own arrays do not fit the nearest cache."""
+_PACKING_MOVES = 2
+"""A load and a store of each vector, which all the blocks of a task share."""
 
 
 @dataclass(frozen=True)
@@ -87,13 +96,16 @@ class Attention(Template[Cpu]):
         )
 
     def estimate(self, knobs: Knobs) -> Estimate:
+        """Each block of queries takes two products and a softmax, for each chunk that it sees."""
         (batch, queries, keys, depth, features), device = self._size, self.device
         rows, vectors, chunk = knobs["rows"], knobs["vectors"], min(knobs["keys"], keys)
         width = vectors * device.lanes
         tasks = batch * ceil_div(queries, width)
-        products = rt.product_cycles((chunk, depth, width), rows, vectors, depth, device)
-        products += rt.product_cycles((features, chunk, width), rows, vectors, chunk, device)
-        softmax = vectors * ((12 + len(self.workload.prologue)) * chunk + features + 40)
+        products = costs.product_cycles((chunk, depth, width), rows, vectors, depth, device)
+        products += costs.product_cycles((features, chunk, width), rows, vectors, chunk, device)
+        softmax = vectors * (
+            (_WEIGHT_CYCLES + len(self.workload.prologue)) * chunk + features + _CHUNK_CYCLES
+        )
         seen = (
             keys
             if self.workload.attributes(families.Attention).causal is None
@@ -101,7 +113,7 @@ class Attention(Template[Cpu]):
         )
         working_bytes = 4 * width * (depth + chunk + features)
         cycles = (products + softmax) * seen / chunk + width * (depth + features)
-        cycles *= 1.05 if working_bytes > device.l1_bytes else 1
+        cycles *= _BEYOND_L1 if working_bytes > device.l1_bytes else 1
         # Each block reads all keys and values again, and far apart they crowd a few cache sets.
         is_scattered = axis_offset(self.workload.operands[2].view.axes[1], 1) > 2 * features
         blocks = tasks / batch / self._parts(knobs)
@@ -109,11 +121,11 @@ class Attention(Template[Cpu]):
             seen
             * (depth + features)
             / device.lanes
-            * (2 / blocks if knobs["pack"] else is_scattered)
+            * (_PACKING_MOVES / blocks if knobs["pack"] else is_scattered)
         )
-        balance = rt.imbalance(tasks, device.threads)
+        balance = costs.imbalance(tasks, device.threads)
         return Estimate(
-            (tasks * cycles * balance / device.threads + rt.LAUNCH_CYCLES) * rt.SECONDS_PER_CYCLE,
+            costs.seconds(tasks * cycles * balance, device),
             {
                 "queries": queries,
                 "all_keys": keys,
@@ -134,6 +146,7 @@ class Attention(Template[Cpu]):
         return [Launch((self._size[0], self._parts(knobs)))]
 
     def emit(self, knobs: Knobs) -> PrimFunc:
+        """Write the class's nest. Each line of it inside a block is one `_emit_` method."""
         workload, lanes, parts = self.workload, self.device.lanes, self._parts(knobs)
         batches, queries, keys, depth, features = self._size
         width, blocks = knobs["vectors"] * lanes, ceil_div(queries, knobs["vectors"] * lanes)
@@ -213,6 +226,7 @@ class Attention(Template[Cpu]):
     def _emit_scores(
         self, knobs: Knobs, block: _Block, k: Tensor, start: Index, count: int
     ) -> None:
+        """for tile of `rows` keys: for feature: scores[key, queries] += K[key, feature] × Q"""
         lanes, width = self.device.lanes, block.width
         for first, size in loops.even_tiles(count, knobs["rows"]):
             tile = rt.RegisterTile(size, knobs["vectors"], lanes)
@@ -266,6 +280,7 @@ class Attention(Template[Cpu]):
     def _emit_mixing(
         self, knobs: Knobs, block: _Block, v: Tensor, factors: Buffer, start: Index, count: int
     ) -> None:
+        """for tile of `rows` features: sums = sums × factors + Σ over keys of V × weights"""
         lanes, width = self.device.lanes, block.width
         along_keys = coalesce([(count, axis_offset(v.view.axes[1], 1))])
         for first, size in loops.even_tiles(self._size[4], knobs["rows"]):

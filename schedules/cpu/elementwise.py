@@ -8,12 +8,14 @@ from tvm.tirx import PrimFunc
 from fusetune.core import families
 from fusetune.core.device import Cpu
 from fusetune.core.view import View
-from fusetune.schedules.cpu import loops
-from fusetune.schedules.cpu import register_tile as rt
+from fusetune.schedules.cpu import costs, loops
 from fusetune.schedules.cpu.loops import Tensor
 from fusetune.schedules.cpu.writer import Writer
 from fusetune.schedules.statements import ceil_div, define, parameter
 from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
+
+_TASK_CYCLES = 10
+"""Finding a task's row and span in each tensor."""
 
 
 class Elementwise(Template[Cpu]):
@@ -49,11 +51,11 @@ class Elementwise(Template[Cpu]):
     def estimate(self, knobs: Knobs) -> Estimate:
         rows, length = self._arrange(self.workload.output.view).shape
         tasks = rows * ceil_div(length, knobs["span"])
-        balance = rt.imbalance(tasks, self.device.threads)
+        balance = costs.imbalance(tasks, self.device.threads)
         traffic = 4 * prod(self.workload.output.shape) * (1 + len(self.workload.inputs))
-        cycles = (traffic / rt.L3_BYTES_PER_CYCLE + 10 * tasks) * balance / self.device.threads
+        cycles = traffic / costs.L3_BYTES_PER_CYCLE + _TASK_CYCLES * tasks
         return Estimate(
-            (cycles + rt.LAUNCH_CYCLES) * rt.SECONDS_PER_CYCLE,
+            costs.seconds(cycles * balance, self.device),
             {"rows": rows, "length": length, "balance": balance},
         )
 

@@ -12,7 +12,7 @@ from tvm import tirx
 
 from fusetune.core.device import Cpu
 from fusetune.core.view import Axis, View, axis_offset
-from fusetune.schedules.cpu import loops
+from fusetune.schedules.cpu import costs, loops
 from fusetune.schedules.cpu import register_tile as rt
 from fusetune.schedules.cpu.loops import LINE, Tensor
 from fusetune.schedules.cpu.writer import Writer
@@ -26,6 +26,15 @@ _STRIP_ROWS = 128
 """So many rows of a panel's sums stay in the nearest cache while they are turned."""
 _FEW_ROWS = 16
 """With no more rows than this, reading the weights may take longer than multiplying by them."""
+
+_SHORTEST_CHUNK = 48
+"""In a shorter one, loading and storing the sums takes more than the nearer cache saves."""
+_PREFETCHED, _SCATTERED = 0.6, 2
+"""What writing a byte of the output costs, where it was asked for early or lies in strips."""
+_EXPOSED = 0.3
+"""The share of the traffic from L3 that the arithmetic does not hide."""
+_STREAMS_GAIN = 0.25
+"""Reading n streams at once is taken to be n to this power times as fast."""
 
 
 class Gemm(Template[Cpu]):
@@ -61,12 +70,16 @@ class Gemm(Template[Cpu]):
 
     def _split_depth(self, chunks: int) -> tuple[Axis, ...] | None:
         depth = self.size[2]
-        if depth % chunks or (chunks > 1 and depth // chunks < 48):
+        if depth % chunks or (chunks > 1 and depth // chunks < _SHORTEST_CHUNK):
             return None
         split = View(self.left.axes[2:]).reshape([chunks, depth // chunks])
         return None if split is None else split.axes
 
     def define_space(self) -> Space:
+        """A tile is `rows` × `vectors`. M is cut into `blocks`, and K into `chunks`.
+
+        `unroll` steps of K are written out. With `spread`, those steps lie far apart in the panel.
+        """
         _, rows, _, columns = self.size
 
         def rule(knobs: Knobs) -> bool:
@@ -88,6 +101,10 @@ class Gemm(Template[Cpu]):
         return Space(choices, rule)
 
     def estimate(self, knobs: Knobs) -> Estimate:
+        """The longer of the arithmetic and of streaming the weights, plus some other traffic.
+
+        An operand that does not fit half of L2 is read again for each panel, or for each block.
+        """
         device, (batch, rows, depth, columns) = self.device, self.size
         width, chunk = knobs["vectors"] * device.lanes, depth // knobs["chunks"]
         panels, tiles = ceil_div(columns, width), ceil_div(rows, knobs["rows"])
@@ -98,22 +115,24 @@ class Gemm(Template[Cpu]):
         output_bytes = 4 * rows * columns
         room = device.l2_bytes / 2
 
-        arithmetic = rt.product_cycles(
+        arithmetic = costs.product_cycles(
             (rows, depth, columns), knobs["rows"], knobs["vectors"], chunk, device
         )
-        arithmetic *= 1 + 0.01 * abs(knobs["unroll"] - 2)
+        arithmetic *= costs.unrolling(knobs["unroll"])
         left_passes = panels if block_bytes > room else 1
         right_passes = knobs["blocks"] if right_bytes + block_bytes > room else 1
         # Narrow strips of a tall block defeat the hardware's prefetcher.
         scattered = panels > 1 and 4 * block_rows * columns > room
-        output_cost = (0.6 if knobs["prefetch_output"] else 1) * (2 if scattered else 1)
+        output_cost = (_PREFETCHED if knobs["prefetch_output"] else 1) * (
+            _SCATTERED if scattered else 1
+        )
         traffic = left_bytes * left_passes + right_bytes * right_passes + output_bytes * output_cost
-        balance = rt.balance(batch * knobs["blocks"], panels, batch * tiles, device.threads)
-        streaming = right_bytes * min(knobs["blocks"], device.threads) / rt.DRAM_BYTES_PER_CYCLE
-        streaming /= knobs["unroll"] ** 0.25 if knobs["spread"] and tiles == 1 else 1
-        cycles = max(arithmetic, streaming) + 0.3 * traffic / rt.L3_BYTES_PER_CYCLE
+        balance = costs.balance(batch * knobs["blocks"], panels, batch * tiles, device.threads)
+        streaming = right_bytes * min(knobs["blocks"], device.threads) / costs.DRAM_BYTES_PER_CYCLE
+        streaming /= knobs["unroll"] ** _STREAMS_GAIN if knobs["spread"] and tiles == 1 else 1
+        cycles = max(arithmetic, streaming) + _EXPOSED * traffic / costs.L3_BYTES_PER_CYCLE
         return Estimate(
-            (batch * cycles * balance / device.threads + rt.LAUNCH_CYCLES) * rt.SECONDS_PER_CYCLE,
+            costs.seconds(batch * cycles * balance, device),
             {
                 "M": rows,
                 "K": depth,
@@ -193,6 +212,15 @@ class Gemm(Template[Cpu]):
     def emit_product(
         self, knobs: Knobs, left: Buffer, packed: Buffer, writer: Writer, place: Place
     ) -> None:
+        """Write the class's nest, in which a tile is:
+
+        if this is not the first chunk: load its sums from `partial`
+        if it is the last: ask for the output's lines
+        sums += the rows of `left` × this chunk of the panel
+        store the sums to `partial`, or after the last chunk write them at their `place`
+
+        A ragged last panel and a ragged last tile each get a branch with code of its own.
+        """
         (batches, rows, depth, columns), lanes = self.size, self.device.lanes
         height, blocks, chunks = knobs["rows"], knobs["blocks"], knobs["chunks"]
         width = knobs["vectors"] * lanes

@@ -9,7 +9,7 @@ from tvm import s_tir, tirx
 from tvm.tirx import PrimFunc
 
 from fusetune.core.device import Cpu
-from fusetune.schedules.cpu import register_tile as rt
+from fusetune.schedules.cpu import costs
 from fusetune.schedules.from_body import FromBody
 from fusetune.schedules.generic_blocks import (
     Block,
@@ -49,7 +49,7 @@ class Generic(FromBody[Cpu]):
         elements = sum(prod(operand.shape) for operand in (*inputs, *self.workload.outputs))
         cycles = elements * (1 + 1 / knobs["lanes"] + 1 / knobs["reduction_lanes"])
         return Estimate(
-            (cycles / self.device.threads + rt.LAUNCH_CYCLES) * rt.SECONDS_PER_CYCLE,
+            costs.seconds(cycles, self.device),
             {"elements": elements, "inputs": len(self.workload.inputs)},
         )
 

@@ -9,7 +9,7 @@ from typing import Any
 from tvm import tirx
 
 from fusetune.core.device import Cpu
-from fusetune.schedules.cpu import register_tile as rt
+from fusetune.schedules.cpu import costs
 from fusetune.schedules.cpu.elementwise import Elementwise
 from fusetune.schedules.cpu.loops import integer
 from fusetune.schedules.cpu.matmul import Matmul
@@ -19,6 +19,9 @@ from fusetune.schedules.template import Launch
 
 _TASKS_TO_SHARE = 8
 """A part with this many tasks for each thread is shared out evenly."""
+
+_TIME_UNITS = 4096
+"""The parts' estimates become whole shares of this, so that the code divides only integers."""
 
 
 class _CpuGrouped(Grouped[Cpu]):
@@ -30,15 +33,16 @@ class _CpuGrouped(Grouped[Cpu]):
     """
 
     revision = 2
-    launch_seconds = rt.LAUNCH_CYCLES * rt.SECONDS_PER_CYCLE
+    launch_seconds = costs.LAUNCH_CYCLES * costs.SECONDS_PER_CYCLE
 
     def joined_launch(self, parts: Sequence[Launch]) -> Launch:
         return Launch((self.device.threads,))
 
     def join(self, parts: Sequence[Launch], bodies: Sequence[Any], seconds: Sequence[float]) -> Any:
+        """Turn each part's parallel loop into a serial one, over this thread's run of its tasks."""
         count, thread = self.device.threads, tirx.Var("thread", "int64")
         is_even = all(part.blocks >= _TASKS_TO_SHARE * count for part in parts)
-        weights = [max(1, round(4096 * each / sum(seconds))) for each in seconds]
+        weights = [max(1, round(_TIME_UNITS * each / sum(seconds))) for each in seconds]
         starts, shares = list(accumulate(weights, initial=0)), []
         for part, loop, start, weight in zip(parts, bodies, starts, weights, strict=False):
             assert loop.kind == tirx.ForKind.PARALLEL

@@ -17,12 +17,10 @@ from fusetune.schedules.cpu.writer import Writer
 from fusetune.schedules.statements import Buffer, Expr, Index, ceil_div, let
 from fusetune.schedules.vectors import converted
 
-SECONDS_PER_CYCLE = 1 / 3e9
-"""A nominal clock. Estimates only rank schedules, and the cost model learns the true scale."""
-LAUNCH_CYCLES = 3000
-DRAM_BYTES_PER_CYCLE = 8
-L3_BYTES_PER_CYCLE = 20
-L2_BYTES_PER_CYCLE = 40
+_MOST_ROWS = 14
+"""The addresses of more rows no longer fit the general registers."""
+_LEAST_FILL = 3 / 8
+"""A tile with a smaller share of the registers loads too much for each product."""
 
 
 class RegisterTile:
@@ -134,8 +132,7 @@ def pack_panels(matrices: NDArray[Any], width: int) -> NDArray[Any]:
 
 def tile_choices(rows: int, columns: int, device: Cpu) -> dict[str, list[int]]:
     """Return the heights and widths of tile that suit a product of this size."""
-    # Beyond 14 rows, their addresses no longer fit the general registers.
-    heights = [h for h in range(1, min(rows, 14) + 1) if h >= min(rows, 2)]
+    heights = [h for h in range(1, min(rows, _MOST_ROWS) + 1) if h >= min(rows, 2)]
     widths = [w for w in (1, 2, 3, 4, 5, 6, 8) if w <= ceil_div(columns, device.lanes)]
     return {"rows": heights, "vectors": widths}
 
@@ -144,47 +141,9 @@ def fills_registers(rows: int, vectors: int, all_rows: int, columns: int, device
     """Tell whether a tile fits the registers, and uses enough of them to be worth trying."""
     largest = min(all_rows, 8) * min(ceil_div(columns, device.lanes), 4)
     needed = rows * vectors + (vectors + 1 if rows > 1 else 2)
-    return needed <= device.registers and 8 * rows * vectors >= 3 * min(device.registers, largest)
-
-
-def _step_cycles(rows: int, vectors: int, panel_cycles: float) -> float:
-    """Cycles for one step of depth, on a core with two FMA and two load units."""
-    latency, issue = 4, (rows * vectors + rows + vectors + 3) / 4
-    return max(rows * vectors / 2, (rows + vectors) / 2, latency, panel_cycles) + 0.15 * issue
-
-
-def product_cycles(
-    size: tuple[int, int, int], rows: int, vectors: int, chunk: int, device: Cpu
-) -> float:
-    """Estimate an (M, K, N) product whose tiles go `chunk` steps deep before they store."""
-    all_rows, depth, columns = size
-    chunk_bytes = 4 * chunk * vectors * device.lanes
-    # The next chunk arrives while this one is read, so two must fit.
-    if 2 * chunk_bytes <= device.l1_bytes:
-        bandwidth = float("inf")
-    else:
-        bandwidth = L2_BYTES_PER_CYCLE if 2 * chunk_bytes <= device.l2_bytes else L3_BYTES_PER_CYCLE
-    cycles = 0.0
-    for height, down in _counts(all_rows, rows):
-        for width, across in _counts(ceil_div(columns, device.lanes), vectors):
-            step = _step_cycles(height, width, 4 * width * device.lanes / bandwidth)
-            cycles += down * across * (depth * step + depth / chunk * (height * width + 12))
-    return cycles
-
-
-def _counts(length: int, tile: int) -> list[tuple[int, int]]:
-    whole, rest = divmod(length, tile)
-    return [(tile, whole), (rest, 1)] if rest else [(tile, whole)]
-
-
-def imbalance(tasks: int, threads: int) -> float:
-    """Return the busiest thread's share of equal tasks, over a perfect share."""
-    return ceil_div(tasks, threads) * threads / tasks
-
-
-def balance(blocks: int, tasks_per_block: int, tiles: int, threads: int) -> float:
-    """Like `imbalance`, for blocks that are each a whole number of tiles."""
-    return imbalance(blocks * tasks_per_block, threads) * imbalance(tiles, min(blocks, threads))
+    return needed <= device.registers and rows * vectors >= _LEAST_FILL * min(
+        device.registers, largest
+    )
 
 
 def divisors(number: int) -> list[int]:

@@ -10,14 +10,18 @@ from tvm.tirx import PrimFunc
 from fusetune.core import families
 from fusetune.core.device import Cpu
 from fusetune.core.view import View
-from fusetune.schedules.cpu import loops
-from fusetune.schedules.cpu import register_tile as rt
+from fusetune.schedules.cpu import costs, loops
 from fusetune.schedules.cpu.loops import Tensor
 from fusetune.schedules.cpu.writer import FUNCTIONS, Writer
 from fusetune.schedules.elementwise import apply_steps
 from fusetune.schedules.row_operators import Reducer, RowOperator
 from fusetune.schedules.statements import Expr, Index, ceil_div, define, parameter
 from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
+
+_VECTOR_CYCLES = 2
+"""Loading a vector and computing its term."""
+_CHAIN_CYCLES, _LANES_CYCLES = 2, 20
+"""At the end of a pass: for each chain's total, and for combining the lanes of the last."""
 
 
 class Rows(Template[Cpu]):
@@ -45,13 +49,13 @@ class Rows(Template[Cpu]):
         operator, lanes, across = self._operator, self.device.lanes, knobs["across"]
         tasks = self.launches(knobs)[0].blocks
         vectors = operator.length if across else ceil_div(operator.length, lanes)
-        gathering = 1 if operator.is_contiguous != bool(across) else lanes / 2
-        ending = 2 * knobs["chains"] + (0 if across else 20)
-        each = operator.family.passes * (vectors * (2 * gathering + 4 / knobs["chains"]) + ending)
-        balance = rt.imbalance(tasks, self.device.threads)
+        gathering = 1 if operator.is_contiguous != bool(across) else lanes / costs.LOAD_UNITS
+        ending = _CHAIN_CYCLES * knobs["chains"] + (0 if across else _LANES_CYCLES)
+        step = _VECTOR_CYCLES * gathering + costs.FMA_LATENCY / knobs["chains"]
+        each = operator.family.passes * (vectors * step + ending)
+        balance = costs.imbalance(tasks, self.device.threads)
         return Estimate(
-            (tasks * each * balance / self.device.threads + rt.LAUNCH_CYCLES)
-            * rt.SECONDS_PER_CYCLE,
+            costs.seconds(tasks * each * balance, self.device),
             {"rows": operator.rows, "length": operator.length, "gathering": gathering},
         )
 
@@ -60,6 +64,7 @@ class Rows(Template[Cpu]):
         return [Launch((ceil_div(self._operator.rows, rows_in_a_task),))]
 
     def emit(self, knobs: Knobs) -> PrimFunc:
+        """Tensors are seen as [row, element], or with `across` as [element, row]."""
         operator, lanes, across = self._operator, self.device.lanes, knobs["across"]
 
         def arrange(view: View) -> View:
@@ -110,6 +115,15 @@ class Rows(Template[Cpu]):
     def _emit_along(
         self, operands: Sequence[Tensor], writer: Writer, row: Index, chains: int
     ) -> None:
+        """Write one row, with vectors along it:
+
+        for each pass:
+            for `chains` vectors of the row: totals = combine(totals, term(elements))
+            halve the totals to one vector, fold in the ragged end, and halve that to one number
+        for vector of the row: write the results
+
+        A softmax keeps the terms of its sum, so that it computes each exp once.
+        """
         operator, lanes = self._operator, self.device.lanes
         whole, rest = divmod(operator.length, lanes)
         terms = loops.workspace(operator.length) if operator.family.op == "softmax" else None

@@ -13,7 +13,7 @@ from math import prod
 from tvm.tirx import PrimFunc
 
 from fusetune.core.device import Cpu
-from fusetune.schedules.cpu import loops
+from fusetune.schedules.cpu import costs, loops
 from fusetune.schedules.cpu import register_tile as rt
 from fusetune.schedules.cpu.loops import Tensor
 from fusetune.schedules.cpu.writer import Writer
@@ -32,6 +32,13 @@ from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
 from fusetune.schedules.windows import WindowAxis, window_axes
 
 _MOST_UNROLLED_TAPS = 7
+
+_WRITE_CYCLES, _RUN_CYCLES = 1.5, 10
+"""For each vector of results, and for finding a run's place and its taps."""
+_SPLIT_LOSS = 0.05
+"""A task with only some of the channels uses only a part of each pixel's memory."""
+_MOST_SUMS = 5 / 8
+"""Of the registers. The rest hold the inputs and the weights."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +93,7 @@ class Window(Template[Cpu]):
             "vectors": [n for n in (1, 2, 3, 4, 8) if n <= ceil_div(channels, device.lanes)],
             "split_channels": [0, 1],
         }
-        return Space(choices, lambda k: k["pixels"] * k["vectors"] <= device.registers * 5 // 8)
+        return Space(choices, lambda k: k["pixels"] * k["vectors"] <= device.registers * _MOST_SUMS)
 
     def _tasks(self, knobs: Knobs) -> list[int]:
         images, channels, *lines, _ = self.workload.output.shape
@@ -94,19 +101,20 @@ class Window(Template[Cpu]):
         return [images, *lines, parts if knobs["split_channels"] else 1]
 
     def estimate(self, knobs: Knobs) -> Estimate:
+        """Each line of a window takes as long as its loads, or as its arithmetic."""
         (_, channels, *_, length), last = self.workload.output.shape, self._axes[-1]
         run, vectors = knobs["pixels"], knobs["vectors"]
         pixels, taps = prod(self.workload.output.shape) // channels, prod(self._taps)
         groups = ceil_div(channels, vectors * self.device.lanes)
         inputs = min(run * last.taps, (run - 1) * last.stride + last.taps)
         loads = vectors * (inputs + last.taps * (len(self.workload.operands) - 1))
-        each = taps / last.taps * max(loads / 2, last.taps * max(run * vectors / 2, 4))
+        tap_cycles = max(run * vectors / costs.FMA_UNITS, costs.FMA_LATENCY)
+        each = taps / last.taps * max(loads / costs.LOAD_UNITS, last.taps * tap_cycles)
         runs = pixels // length * ceil_div(length, run)
-        balance = rt.imbalance(prod(self._tasks(knobs)), self.device.threads)
-        cycles = runs * groups * (each + 1.5 * run * vectors + 10) * balance / self.device.threads
+        balance = costs.imbalance(prod(self._tasks(knobs)), self.device.threads)
+        cycles = runs * groups * (each + _WRITE_CYCLES * run * vectors + _RUN_CYCLES) * balance
         return Estimate(
-            (cycles * (1 + 0.05 * knobs["split_channels"]) + rt.LAUNCH_CYCLES)
-            * rt.SECONDS_PER_CYCLE,
+            costs.seconds(cycles * (1 + _SPLIT_LOSS * knobs["split_channels"]), self.device),
             {
                 "channels": channels,
                 "all_pixels": pixels,
@@ -121,6 +129,7 @@ class Window(Template[Cpu]):
         return [Launch(tuple(self._tasks(knobs)))]
 
     def emit(self, knobs: Knobs) -> PrimFunc:
+        """Write the class's nest, on an image that is seen with its channels last."""
         workload, lanes = self.workload, self.device.lanes
 
         def body() -> None:
@@ -174,6 +183,11 @@ class Window(Template[Cpu]):
     def _emit_sums(
         self, image: Tensor, weights: Sequence[Buffer], run: _Run, first: Index, size: int
     ) -> rt.RegisterTile:
+        """Reduce the windows of one run, for `size` channels from `first`:
+
+        for each tap on the outer axes that lies inside the image:
+            for tap along the line, for pixel, for vector: combine it, if it lies inside too
+        """
         lanes, (number, *line), (*outer, last) = min(self.device.lanes, size), run.line, self._axes
         sums = rt.RegisterTile(run.count, size // lanes, lanes, self.identity)
         with ExitStack() as nest:

@@ -13,7 +13,7 @@ from tvm.tirx import PrimFunc
 from fusetune.core import families
 from fusetune.core.device import Cpu
 from fusetune.core.workload import Workload
-from fusetune.schedules.cpu import loops
+from fusetune.schedules.cpu import costs, loops
 from fusetune.schedules.cpu import register_tile as rt
 from fusetune.schedules.cpu.cook_toom import Matrix, transforms
 from fusetune.schedules.cpu.loops import LINE, Tensor
@@ -31,6 +31,17 @@ from fusetune.schedules.statements import (
     when,
 )
 from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
+
+_FEWEST_CHANNELS = 8
+"""With fewer, the transforms cost more than the products save."""
+_POINT_CYCLES, _POINT_CYCLES_BY_M = 2, 0.4
+"""Transforming a vector at one point: its load and store, and terms that grow with the patch."""
+_L2_ROOM = 0.6
+"""The share of L2 that a block can have while the weights stream through."""
+_EXPOSED = 0.2
+"""The share of the shorter of products and streaming that the longer does not hide."""
+_LAUNCH_CYCLES = 5000
+"""A launch, in which each task also takes two workspaces."""
 
 
 @dataclass(frozen=True)
@@ -91,12 +102,13 @@ class Winograd(Template[Cpu]):
             filters.constant
             and filters.dtype == "float32"
             and filters.shape[2:] == (3, 3)
-            and min(filters.shape[:2]) >= 8
+            and min(filters.shape[:2]) >= _FEWEST_CHANNELS
             and conv.groups == 1
             and {*conv.strides, *conv.dilation} == {1}
         )
 
     def _plan(self, knobs: Knobs) -> _Plan:
+        """A tile is `rows` patches by `vectors` vectors of filters, and a panel is that wide."""
         images, filters, *pixels = self.workload.output.shape
         m, height, width = knobs["m"], knobs["rows"], knobs["vectors"] * self.device.lanes
         grid = images, ceil_div(pixels[0], m), ceil_div(pixels[1], m)
@@ -120,6 +132,7 @@ class Winograd(Template[Cpu]):
         )
 
     def define_space(self) -> Space:
+        """A patch has `m`×`m` results. Tiles are cut into `blocks`, and panels into `groups`."""
         images, filters, height, width = self.workload.output.shape
         threads = self.device.threads
         most = images * ceil_div(height, 2) * ceil_div(width, 2)
@@ -145,27 +158,32 @@ class Winograd(Template[Cpu]):
         return Space(choices, rule)
 
     def estimate(self, knobs: Knobs) -> Estimate:
+        """The products beside streaming the weights, then the transforms, and what overflows L2."""
         plan, device = self._plan(knobs), self.device
         size = plan.patches, plan.channels, plan.filters
-        products = plan.points * rt.product_cycles(
+        products = plan.points * costs.product_cycles(
             size, plan.height, knobs["vectors"], plan.channels, device
         )
-        products *= 1 + 0.01 * abs(knobs["unroll"] - 2)
+        products *= costs.unrolling(knobs["unroll"])
         vectors = ceil_div(plan.channels * plan.groups + plan.filters, device.lanes)
-        transforming = plan.patches * plan.points * vectors * (2 + 0.4 * plan.m)
+        transforming = (
+            plan.patches * plan.points * vectors * (_POINT_CYCLES + _POINT_CYCLES_BY_M * plan.m)
+        )
         weight_bytes = 4 * plan.points * plan.channels * plan.filters
         block_bytes = 4 * plan.points * (plan.input_plane + plan.product_plane)
         readers = min(plan.blocks, device.threads)
-        streaming = weight_bytes * readers / rt.DRAM_BYTES_PER_CYCLE
+        streaming = weight_bytes * readers / costs.DRAM_BYTES_PER_CYCLE
         if weight_bytes + block_bytes > device.l2_bytes:
-            streaming += weight_bytes * (plan.blocks - readers) / rt.L3_BYTES_PER_CYCLE
-        spilled = max(0.0, 1 - 0.6 * device.l2_bytes / block_bytes)
-        spills = spilled * block_bytes * plan.blocks * (1 + plan.panels) / rt.L3_BYTES_PER_CYCLE
-        balance = rt.balance(plan.blocks, plan.groups, plan.tiles, device.threads)
-        balance *= rt.imbalance(plan.panels, plan.groups)
-        cycles = max(products, streaming) + 0.2 * min(products, streaming) + transforming + spills
+            streaming += weight_bytes * (plan.blocks - readers) / costs.L3_BYTES_PER_CYCLE
+        spilled = max(0.0, 1 - _L2_ROOM * device.l2_bytes / block_bytes)
+        spills = spilled * block_bytes * plan.blocks * (1 + plan.panels) / costs.L3_BYTES_PER_CYCLE
+        balance = costs.balance(plan.blocks, plan.groups, plan.tiles, device.threads)
+        balance *= costs.imbalance(plan.panels, plan.groups)
+        cycles = (
+            max(products, streaming) + _EXPOSED * min(products, streaming) + transforming + spills
+        )
         return Estimate(
-            (cycles * balance / device.threads + 5000) * rt.SECONDS_PER_CYCLE,
+            costs.seconds(cycles * balance, device, _LAUNCH_CYCLES),
             {
                 "patches": plan.patches,
                 "channels": plan.channels,
@@ -198,6 +216,7 @@ class Winograd(Template[Cpu]):
         return [Launch((knobs["blocks"], knobs["groups"]))]
 
     def emit(self, knobs: Knobs) -> PrimFunc:
+        """Write the class's nest. `patches` and `products` each have a plane for each point."""
         plan, operand = self._plan(knobs), self.workload.operands[0]
 
         def body() -> None:
@@ -245,6 +264,12 @@ class Winograd(Template[Cpu]):
         panel: Index,
         size: int,
     ) -> None:
+        """Multiply the block's patches by one panel, of which `size` filters exist:
+
+        for point, tile of patches:
+            for channel: sums += patches[point, tile, channel] × weights[panel, point, channel]
+            store the sums to products[point, tile]
+        """
         lanes, channels = self.device.lanes, plan.channels
         with loops.serial(plan.points) as point, loops.serial(*tiles) as tile:
             slot = let((tile - tiles[0]) * plan.height)
@@ -275,6 +300,7 @@ class Winograd(Template[Cpu]):
         panel: Index,
         size: int,
     ) -> None:
+        """for vector of the panel: transform it to m×m pixels, and write those that exist"""
         number, down, across = unravel(patch, plan.grid)
         for start, lanes in loops.tiles(size, self.device.lanes):
 

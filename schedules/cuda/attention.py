@@ -17,7 +17,12 @@ from fusetune.core.device import Gpu
 from fusetune.core.workload import Workload
 from fusetune.schedules import online_softmax
 from fusetune.schedules.cuda import instructions, occupancy, threads
-from fusetune.schedules.cuda.occupancy import MEMORY_CYCLES, SCHEDULERS, LaunchCost
+from fusetune.schedules.cuda.occupancy import (
+    LONE_WARP_CYCLES,
+    MEMORY_CYCLES,
+    SCHEDULERS,
+    LaunchCost,
+)
 from fusetune.schedules.cuda.product import Factor
 from fusetune.schedules.cuda.staging import SharedTile, Stager, Staging
 from fusetune.schedules.cuda.team import Teams
@@ -40,6 +45,15 @@ from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
 _NARROWEST = 16
 _Q, _K, _V, _WEIGHTS = range(4)
 
+_OTHER_REGISTERS = 56
+"""Addresses, fragments, and each row's peak and total."""
+_MOST_SCORES = 32
+"""For a lane. The softmax is written out for each, so more take long to compile."""
+_SCORE_CYCLES, _STEP_CYCLES = 16, 4
+"""For a score's mask, peak, exp and store; and for each step of the prologue."""
+_ROW_CYCLES = 40
+"""The shuffles that find a row's peak, and the exp of its factor."""
+
 
 @dataclass(frozen=True)
 class _Plan:
@@ -57,7 +71,7 @@ class _Plan:
 
     @property
     def registers(self) -> int:
-        return 56 + self.scoring.sums + self.mixing.sums * 5 // 4
+        return _OTHER_REGISTERS + self.scoring.sums + self.mixing.sums * 5 // 4
 
 
 class Attention(Template[Gpu]):
@@ -83,6 +97,7 @@ class Attention(Template[Gpu]):
         return [Factor(each.view.permute(order), each.size, each.dtype) for each, order in pairs]
 
     def _plan(self, knobs: Knobs) -> _Plan:
+        """Heads are padded to a power of two. Each warp takes `warp_rows` queries whole."""
         (q, k, v), rows, keys = self._factors, knobs["warp_rows"], knobs["keys"]
         batch, queries, depth = q.view.shape
         depth, features = (
@@ -112,12 +127,13 @@ class Attention(Template[Gpu]):
             plan = self._plan(knobs)
             is_needed = plan.tiles[_Q].outer < 2 * max(queries, 4 * heights[0])
             fits = occupancy.fits(self.device, plan.threads, plan.registers, plan.shared_bytes)
-            return is_needed and fits and plan.scoring.sums <= 32
+            return is_needed and fits and plan.scoring.sums <= _MOST_SCORES
 
         chunks = threads.powers_of_two(_NARROWEST, min(64, 2 * max(keys, _NARROWEST) - 1))
         return Space({"warps": [1, 2, 4, 8], "warp_rows": heights, "keys": chunks}, rule)
 
     def estimate(self, knobs: Knobs) -> Estimate:
+        """Each chunk takes its two products, its softmax, and one wait for its keys and values."""
         plan, keys, warps = self._plan(knobs), knobs["keys"], knobs["warps"]
         _, key_tile, value_tile, _ = plan.tiles
         chunks = ceil_div(self._factors[1].view.shape[1], keys)
@@ -128,8 +144,11 @@ class Attention(Template[Gpu]):
             a * key_tile.depth + b * keys for a, b in zip(scoring, mixing, strict=True)
         )
         staged = (key_tile.size + value_tile.size) * item_bytes(key_tile.dtype)
-        cycles += plan.scoring.sums * (16 + 4 * len(self.workload.prologue)) + plan.mixing.sums
-        cycles += 40 * plan.scoring.thread_rows + staged / plan.threads
+        cycles += (
+            plan.scoring.sums * (_SCORE_CYCLES + _STEP_CYCLES * len(self.workload.prologue))
+            + plan.mixing.sums
+        )
+        cycles += _ROW_CYCLES * plan.scoring.thread_rows + staged / plan.threads
         blocks, height = prod(plan.grid), plan.tiles[_Q].outer
         work = 2 * blocks * height * chunks * keys * (key_tile.depth + value_tile.outer)
         return LaunchCost(
@@ -137,7 +156,8 @@ class Attention(Template[Gpu]):
             threads=plan.threads,
             registers=plan.registers,
             busy_cycles=chunks * cycles * warps / SCHEDULERS,
-            serial_cycles=chunks * (cycles * max(1.5, warps / SCHEDULERS) + MEMORY_CYCLES),
+            serial_cycles=chunks
+            * (cycles * max(LONE_WARP_CYCLES, warps / SCHEDULERS) + MEMORY_CYCLES),
             dram_traffic=self.workload.touched_bytes,
             l2_traffic=blocks * chunks * staged,
             shared_traffic=blocks * chunks * (warps * traffic + staged),
@@ -150,6 +170,12 @@ class Attention(Template[Gpu]):
         return [Launch(plan.grid, plan.threads)]
 
     def emit(self, knobs: Knobs) -> PrimFunc:
+        """Write the class's nest. A chunk has three barriers:
+
+        stage K and V                       | barrier
+        scores = Q Kᵀ; store their weights  | barrier
+        sums += weights × V                 | barrier, before the next chunk overwrites them
+        """
         workload, plan, keys = self.workload, self._plan(knobs), knobs["keys"]
         scoring, mixing, height = plan.scoring, plan.mixing, plan.tiles[_Q].outer
         *starts, size = accumulate((tile.size for tile in plan.tiles), initial=0)

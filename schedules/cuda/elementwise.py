@@ -11,11 +11,18 @@ from fusetune.core import families
 from fusetune.core.device import Gpu
 from fusetune.core.view import View
 from fusetune.schedules.cuda import threads
+from fusetune.schedules.cuda.instructions import WIDEST_BYTES
 from fusetune.schedules.cuda.occupancy import MEMORY_CYCLES, SCHEDULERS, SECTOR_BYTES, LaunchCost
 from fusetune.schedules.cuda.tensor import Tensor, Writer, item_bytes
 from fusetune.schedules.cuda.threads import WARP
 from fusetune.schedules.statements import ceil_div, define, let
 from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
+
+_THREAD_INSTRUCTIONS, _ACCESS_INSTRUCTIONS, _STEP_INSTRUCTIONS = 10, 6, 2
+"""To find a thread's run; to address and move 16 bytes; and for a step on one element."""
+_DEPENDENT_CYCLES = 3
+"""For each instruction of a thread, most of which wait for the one before."""
+_OTHER_REGISTERS = 16
 
 
 class Elementwise(Template[Gpu]):
@@ -37,22 +44,22 @@ class Elementwise(Template[Gpu]):
         return Space({"threads": [64, 128, 256, 512], "run": runs})
 
     def estimate(self, knobs: Knobs) -> Estimate:
+        """L2 moves whole sectors, so a strided operand costs more than its bytes."""
         operands, run = [*self.workload.inputs, self.workload.output], knobs["run"]
-        instructions = (
-            10 + 6 * len(operands) * ceil_div(run, 4) + 2 * run * len(self.workload.epilogue)
-        )
+        instructions = _THREAD_INSTRUCTIONS + _STEP_INSTRUCTIONS * run * len(self.workload.epilogue)
+        instructions += _ACCESS_INSTRUCTIONS * len(operands) * ceil_div(run, 4)
         strides = [(self._arrange(each.view).axes[0] or ((1, 0),))[-1][1] for each in operands]
         # Of a run longer than one access, each access uses only a part of its sectors.
         sectors = sum(
-            min(SECTOR_BYTES, size * abs(stride) * max(1, run * size // 16))
+            min(SECTOR_BYTES, size * abs(stride) * max(1, run * size // WIDEST_BYTES))
             for stride, size in zip(strides, (item_bytes(o.dtype) for o in operands), strict=True)
         )
         return LaunchCost(
             blocks=max(1, ceil_div(self._elements, knobs["threads"] * run)),
             threads=knobs["threads"],
-            registers=16 + run * len(operands),
+            registers=_OTHER_REGISTERS + run * len(operands),
             busy_cycles=instructions * knobs["threads"] / WARP / SCHEDULERS,
-            serial_cycles=MEMORY_CYCLES + 3 * instructions,
+            serial_cycles=MEMORY_CYCLES + _DEPENDENT_CYCLES * instructions,
             dram_traffic=self.workload.touched_bytes,
             l2_traffic=self._elements * sectors,
         ).estimate(self.device)

@@ -15,7 +15,12 @@ from tvm.tirx import PrimFunc
 from fusetune.core.device import Gpu
 from fusetune.core.view import View
 from fusetune.schedules.cuda import instructions, occupancy, threads
-from fusetune.schedules.cuda.occupancy import MEMORY_CYCLES, SCHEDULERS, LaunchCost
+from fusetune.schedules.cuda.occupancy import (
+    LONE_WARP_CYCLES,
+    MEMORY_CYCLES,
+    SCHEDULERS,
+    LaunchCost,
+)
 from fusetune.schedules.cuda.product import Product
 from fusetune.schedules.cuda.staging import Stager, Staging
 from fusetune.schedules.cuda.tensor import Run, Tensor, Writer, item_bytes
@@ -34,8 +39,18 @@ from fusetune.schedules.statements import (
 from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
 
 _MOST_CHUNKS = 16
+"""The loads of a thread for one tile, each of which is written out."""
 _MOST_SPLIT_WAVES = 4
+"""With more blocks for each multiprocessor, a split has nothing left to fill."""
 _SUMMING_THREADS = 128
+
+_OTHER_REGISTERS = 24
+_STEP_INSTRUCTIONS, _BARRIER_CYCLES = 10, 40
+"""For each step of the depth: its loop and its slots' addresses, and meeting the other warps."""
+_WRITE_INSTRUCTIONS = 2
+"""For each sum, besides its epilogue."""
+_PARTS_BYTES_PER_DRAM_BYTE = 2
+"""The parts of a split are read back mostly from L2."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +79,7 @@ class _Plan:
     @property
     def registers(self) -> int:
         staging = self.left.registers + self.right.registers
-        return 24 + self.warp.sums + self.costs[0] + staging
+        return _OTHER_REGISTERS + self.warp.sums + self.costs[0] + staging
 
 
 class Gemm(Template[Gpu]):
@@ -124,6 +139,7 @@ class Gemm(Template[Gpu]):
         )
 
     def define_space(self) -> Space:
+        """No tile is over twice the matrix. Only asynchronous copies have over two stages."""
         product, choices = self.product, dict(self.warp_choices())
         smallest = self.warp_product({name: values[0] for name, values in choices.items()})
         choices["depth"] = [n for n in choices["depth"] if n < 2 * max(product.depth, 16)]
@@ -152,15 +168,15 @@ class Gemm(Template[Gpu]):
         return all_work and prod(plan.grid) <= _MOST_SPLIT_WAVES * self.device.multiprocessors
 
     def estimate(self, knobs: Knobs) -> Estimate:
+        """A step takes its products, its loads, and the latency that the stages do not hide."""
         product, plan = self.product, self._plan(knobs)
         depth, split = knobs["depth"], knobs["split"]
         sides, blocks, warps = (plan.left, plan.right), prod(plan.grid), plan.threads // WARP
         tile = plan.left.tile.outer * plan.right.tile.outer
         _, issue_cycles, operand_bytes = plan.costs
-        step = depth * issue_cycles + sum(side.instructions for side in sides) + 10
-        ending = plan.warp.sums * (2 + len(self.workload.epilogue))
-        # A warp that is alone on its scheduler stalls for its own results.
-        alone = step * max(1.5, warps / SCHEDULERS)
+        step = depth * issue_cycles + sum(side.instructions for side in sides) + _STEP_INSTRUCTIONS
+        ending = plan.warp.sums * (_WRITE_INSTRUCTIONS + len(self.workload.epilogue))
+        alone = step * max(LONE_WARP_CYCLES, warps / SCHEDULERS)
         waiting = MEMORY_CYCLES if plan.stages == 1 else MEMORY_CYCLES / (plan.stages - 1) - alone
         results = product.batch * product.rows * product.columns
         partial_bytes = 4 * split * results * (split > 1)
@@ -171,7 +187,9 @@ class Gemm(Template[Gpu]):
             threads=plan.threads,
             registers=plan.registers,
             busy_cycles=(plan.steps * step + ending) * warps / SCHEDULERS,
-            serial_cycles=plan.steps * (alone + max(waiting, 0) + 40) + ending + 2 * MEMORY_CYCLES,
+            serial_cycles=plan.steps * (alone + max(waiting, 0) + _BARRIER_CYCLES)
+            + ending
+            + 2 * MEMORY_CYCLES,
             dram_traffic=product.dram_traffic,
             l2_traffic=steps * depth * loaded + (partial_bytes or product.result_bytes),
             shared_traffic=steps
@@ -179,7 +197,8 @@ class Gemm(Template[Gpu]):
             shared_bytes=plan.shared_bytes,
             useful=results * product.depth / (tile * steps * depth),
         )
-        summing = occupancy.LAUNCH_SECONDS + partial_bytes / 2e9 / self.device.gigabytes_per_second
+        rate = _PARTS_BYTES_PER_DRAM_BYTE * 1e9 * self.device.gigabytes_per_second
+        summing = occupancy.LAUNCH_SECONDS + partial_bytes / rate
         return launch.estimate(
             self.device,
             summing * (split > 1),
@@ -203,6 +222,11 @@ class Gemm(Template[Gpu]):
         return [product.batch, product.rows, product.columns // gcd(product.columns, 4)]
 
     def emit(self, knobs: Knobs) -> PrimFunc:
+        """Write the class's nest. `_emit_pipeline` has the steps of the depth, and then:
+
+        for row of the lane that is inside the matrix:
+            for run of its columns: write it, or with a split store it to this part's scratch
+        """
         product, plan, split = self.product, self._plan(knobs), knobs["split"]
         run = plan.warp.run
 

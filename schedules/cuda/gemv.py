@@ -16,7 +16,7 @@ from fusetune.core.workload import Workload
 from fusetune.schedules.cuda import threads
 from fusetune.schedules.cuda.occupancy import MEMORY_CYCLES, SCHEDULERS, LaunchCost
 from fusetune.schedules.cuda.product import Product
-from fusetune.schedules.cuda.team import Teams
+from fusetune.schedules.cuda.team import CYCLES_PER_INSTRUCTION, Teams
 from fusetune.schedules.cuda.tensor import Tensor, item_bytes
 from fusetune.schedules.cuda.threads import WARP
 from fusetune.schedules.statements import Expr, Index, ceil_div, define, let, when
@@ -24,6 +24,15 @@ from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
 from fusetune.schedules.windows import is_depthwise
 
 _MOST_ROWS = 8
+
+_MOST_HELD = 128
+"""The values that a thread has loaded at once, before they would spill."""
+_LOAD_INSTRUCTIONS = 3
+_DEPENDENT_CYCLES = 2
+"""For each instruction of a thread, some of which wait for the one before."""
+_BURST_BYTES = 64
+"""Neighbouring threads that read less than this together waste the rest."""
+_OTHER_REGISTERS = 20
 
 
 class Gemv(Template[Gpu]):
@@ -76,7 +85,7 @@ class Gemv(Template[Gpu]):
             return (
                 knobs["team"] <= knobs["threads"]
                 and knobs["team"] * knobs["unroll"] < 2 * runs
-                and held <= 128
+                and held <= _MOST_HELD
             )
 
         teams = threads.powers_of_two(1, 256)
@@ -84,21 +93,26 @@ class Gemv(Template[Gpu]):
         return Space(choices | {"unroll": [1, 2, 4]}, rule)
 
     def estimate(self, knobs: Knobs) -> Estimate:
+        """A thread waits for memory once a turn, and once more for what its epilogue reads."""
         product, teams, run = self._product, self._teams(knobs), self._run
         blocks = prod(self._grid(knobs))
         turns = self._turns(knobs)
         sums = product.rows * knobs["columns"]
         loads = turns * knobs["unroll"]
-        instructions = loads * (sums * run + 3 * (product.rows + knobs["columns"]))
-        instructions += sums * teams.reduction_cycles // 10
+        instructions = loads * (sums * run + _LOAD_INSTRUCTIONS * (product.rows + knobs["columns"]))
+        instructions += sums * teams.reduction_cycles // CYCLES_PER_INSTRUCTION
         together = (teams.count if teams.interleaved else teams.size) * run
-        waste = max(1, 64 / (together * item_bytes(product.right.dtype)))
+        waste = max(1, _BURST_BYTES / (together * item_bytes(product.right.dtype)))
         return LaunchCost(
             blocks=blocks,
             threads=knobs["threads"],
-            registers=20 + sums + (product.rows + knobs["columns"]) * run * knobs["unroll"] // 2,
+            registers=_OTHER_REGISTERS
+            + sums
+            + (product.rows + knobs["columns"]) * run * knobs["unroll"] // 2,
             busy_cycles=instructions * knobs["threads"] / WARP / SCHEDULERS,
-            serial_cycles=(turns + 1) * MEMORY_CYCLES + 2 * instructions + teams.reduction_cycles,
+            serial_cycles=(turns + 1) * MEMORY_CYCLES
+            + _DEPENDENT_CYCLES * instructions
+            + teams.reduction_cycles,
             dram_traffic=product.dram_traffic,
             l2_traffic=waste * product.dram_traffic + blocks * 4 * product.rows * product.depth,
             useful=self.workload.flops / (2 * blocks * knobs["threads"] * loads * sums * run),
@@ -108,6 +122,13 @@ class Gemv(Template[Gpu]):
         return [Launch(tuple(self._grid(knobs)), knobs["threads"])]
 
     def emit(self, knobs: Knobs) -> PrimFunc:
+        """Write the class's nest. In each turn, a member does:
+
+        for `unroll` runs of the depth, for each of its columns, for row:
+            sums[column, row] += the run of `left` · the run of `right`
+
+        The team's first member then writes all of its sums.
+        """
         product, teams, run = self._product, self._teams(knobs), self._run
         rows, columns, span = product.rows, knobs["columns"], teams.count * knobs["columns"]
 

@@ -18,6 +18,12 @@ from fusetune.schedules.generic_body import with_maps
 from fusetune.schedules.statements import ceil_div
 from fusetune.schedules.template import Estimate, Knobs, Launch, Space
 
+_NOMINAL_REGISTERS = 32
+_READS_PER_CYCLE = 8
+"""For a multiprocessor, with the index arithmetic of TVM's own loops."""
+_READS_IN_FLIGHT = 4
+"""NVRTC unrolls a loop of loads about so many times."""
+
 
 class Generic(FromBody[Gpu]):
     """Inlines the maps and the producers that are read once. Each block that remains is a launch:
@@ -43,9 +49,9 @@ class Generic(FromBody[Gpu]):
         return LaunchCost(
             blocks=ceil_div(elements, knobs["threads"]),
             threads=knobs["threads"],
-            registers=32,
-            busy_cycles=work * knobs["threads"] / 8,
-            serial_cycles=(1 + work / 4) * MEMORY_CYCLES,
+            registers=_NOMINAL_REGISTERS,
+            busy_cycles=work * knobs["threads"] / _READS_PER_CYCLE,
+            serial_cycles=(1 + work / _READS_IN_FLIGHT) * MEMORY_CYCLES,
             dram_traffic=traffic,
             l2_traffic=traffic,
         ).estimate(self.device, elements=elements, work=work)

@@ -51,6 +51,7 @@ class Launches:
         self.found: list[Launch] = []
 
     def bind(self, statement: Statement) -> Statement:
+        """Go down through sequences and plain blocks, and launch each statement that stores."""
         if isinstance(statement, tirx.SeqStmt):
             return tirx.SeqStmt([self.bind(each) for each in statement.seq])
         if isinstance(statement, s_tir.SBlockRealize) and not statement.block.iter_vars:

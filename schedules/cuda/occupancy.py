@@ -16,8 +16,16 @@ MEMORY_CYCLES = 500
 SCHEDULERS = 4
 """Each issues one warp's instruction in a cycle."""
 SECTOR_BYTES = 32
+"""The least that global memory moves."""
 _SHARED_BYTES_PER_CYCLE, _L2_BYTES_PER_CYCLE = 128, 32
 _BLOCK_CYCLES = 60
+"""Starting a block and retiring it."""
+_FEWEST_CHARGED_THREADS = 3 * WARP
+"""A multiprocessor holds only so many blocks, however small. This stands for that limit."""
+_OVERLAP = 3
+"""The limits add up by this power: the slowest dominates, and the others still count."""
+LONE_WARP_CYCLES = 1.5
+"""For each instruction of a warp that is alone on its scheduler, and waits for its own results."""
 
 MOST_REGISTERS = 255
 _REGISTER_FILE = 1 << 16
@@ -56,10 +64,14 @@ class LaunchCost:
     useful: float = 1
 
     def estimate(self, gpu: Gpu, extra_seconds: float = 0, **features: float) -> Estimate:
+        """Join five limits: arithmetic, shared memory, L2, the latency of the waves, and DRAM.
+
+        All but the last are those of the multiprocessor that gets the longest queue of blocks.
+        """
         resident = max(
             1,
             min(
-                gpu.resident_threads // max(self.threads, 3 * WARP),
+                gpu.resident_threads // max(self.threads, _FEWEST_CHARGED_THREADS),
                 _REGISTER_FILE // (self.registers * self.threads),
                 gpu.shared_bytes // (self.shared_bytes + _reserved_bytes(gpu) or 1),
             ),
@@ -73,8 +85,7 @@ class LaunchCost:
             ceil_div(queue, resident) * self.serial_cycles,
             self.dram_traffic / (1e9 * gpu.gigabytes_per_second) * hertz,
         )
-        # The units overlap, but not perfectly: the slowest dominates and the others still count.
-        cycles = sum(limit**3 for limit in limits) ** (1 / 3)
+        cycles = sum(limit**_OVERLAP for limit in limits) ** (1 / _OVERLAP)
         return Estimate(
             LAUNCH_SECONDS + cycles / hertz + extra_seconds,
             {

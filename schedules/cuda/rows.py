@@ -14,7 +14,7 @@ from fusetune.core.device import Gpu
 from fusetune.core.workload import Workload
 from fusetune.schedules.cuda import occupancy, threads
 from fusetune.schedules.cuda.occupancy import MEMORY_CYCLES, SCHEDULERS, SECTOR_BYTES, LaunchCost
-from fusetune.schedules.cuda.team import Teams
+from fusetune.schedules.cuda.team import CYCLES_PER_INSTRUCTION, Teams
 from fusetune.schedules.cuda.tensor import Run, Tensor, Writer, run_length
 from fusetune.schedules.cuda.threads import WARP
 from fusetune.schedules.elementwise import LIBRARY, apply_steps
@@ -25,6 +25,14 @@ from fusetune.schedules.windows import window_axes
 
 _MOST_HELD = 32
 """The elements that a thread keeps in registers between the passes. More are read again."""
+
+_OTHER_REGISTERS = 32
+_ELEMENT_INSTRUCTIONS = 5
+"""In each pass: an element's share of a load, its term, and folding that in."""
+_DEPENDENT_CYCLES = 3
+"""For each instruction of a thread, most of which wait for the one before."""
+_LOADS_IN_FLIGHT = 4
+"""NVRTC unrolls a loop of loads about so many times."""
 
 
 class Rows(Template[Gpu]):
@@ -83,25 +91,26 @@ class Rows(Template[Gpu]):
         )
 
     def _registers(self, knobs: Knobs) -> int:
-        return 32 + 2 * self._turns(knobs) * self._run * self._is_held(knobs)
+        return _OTHER_REGISTERS + 2 * self._turns(knobs) * self._run * self._is_held(knobs)
 
     def estimate(self, knobs: Knobs) -> Estimate:
+        """A row that is held in registers is read once, and any other once in each pass."""
         operator, teams, turns = self._operator, self._teams(knobs), self._turns(knobs)
         blocks, is_held = ceil_div(operator.rows, teams.count), self._is_held(knobs)
         instructions = operator.family.passes * (
-            5 * turns * self._run + teams.reduction_cycles // 10
+            _ELEMENT_INSTRUCTIONS * turns * self._run
+            + teams.reduction_cycles // CYCLES_PER_INSTRUCTION
         )
         together = 4 * (teams.count if teams.interleaved else teams.size * self._run)
         traffic = self.workload.touched_bytes
-        # NVRTC unrolls a loop of loads about four times.
-        waits = 2 if is_held else operator.family.passes * ceil_div(turns, 4)
+        waits = 2 if is_held else operator.family.passes * ceil_div(turns, _LOADS_IN_FLIGHT)
         return LaunchCost(
             blocks=blocks,
             threads=knobs["threads"],
             registers=self._registers(knobs),
             busy_cycles=instructions * knobs["threads"] / WARP / SCHEDULERS,
             serial_cycles=waits * MEMORY_CYCLES
-            + 3 * instructions
+            + _DEPENDENT_CYCLES * instructions
             + operator.family.passes * teams.reduction_cycles,
             dram_traffic=traffic,
             l2_traffic=traffic
@@ -117,6 +126,12 @@ class Rows(Template[Gpu]):
         return [Launch((blocks,), knobs["threads"])]
 
     def emit(self, knobs: Knobs) -> PrimFunc:
+        """Write the class's nest. `RowOperator.emit` calls `reduce` once for each pass:
+
+        if the row fits the registers: for turn: load the run through the prologue, and hold it
+        reduce: for turn: total = combine(total, term(run)); then combine the team's totals
+        for turn: write the run's results; or the first member writes the row's one result
+        """
         operator, teams, run = self._operator, self._teams(knobs), self._run
         turns, is_held = self._turns(knobs), self._is_held(knobs)
         count = self.workload.anchor_operands

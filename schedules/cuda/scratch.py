@@ -15,6 +15,7 @@ from fusetune.schedules.cuda.launches import is_launch
 
 
 def with_scratch_arguments(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    """A buffer that is allocated inside a launch stays there, since each thread has its own."""
     launches: list[Any] = []
     tvm_ffi.structural_walk(function.body, (tirx.Stmt, launches.append))
     private = set(_allocated(list(filter(is_launch, launches))))

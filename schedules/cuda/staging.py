@@ -15,6 +15,10 @@ from fusetune.schedules.cuda.tensor import item_bytes
 from fusetune.schedules.cuda.threads import Place
 from fusetune.schedules.statements import Buffer, Index, ceil_div, let
 
+_CHUNK_INSTRUCTIONS, _PADDED_CHUNK_INSTRUCTIONS = 4, 10
+"""To address, guard and load a chunk. In a padded image, each axis needs a test of its own."""
+_ADDRESS_REGISTERS, _PADDED_ADDRESS_REGISTERS = 1, 3
+
 
 @dataclass(frozen=True)
 class SharedTile:
@@ -71,12 +75,14 @@ class Staging:
         held = (
             0 if self.is_async else ceil_div(self.factor.width * item_bytes(self.factor.dtype), 4)
         )
-        return self.chunks * (held + (3 if self.factor.padded else 1))
+        address = _PADDED_ADDRESS_REGISTERS if self.factor.padded else _ADDRESS_REGISTERS
+        return self.chunks * (held + address)
 
     @property
     def instructions(self) -> int:
         stores = 0 if self.is_async else self.factor.width if self.is_transposing else 1
-        return self.chunks * ((10 if self.factor.padded else 4) + stores)
+        load = _PADDED_CHUNK_INSTRUCTIONS if self.factor.padded else _CHUNK_INSTRUCTIONS
+        return self.chunks * (load + stores)
 
 
 class Stager:

@@ -10,6 +10,11 @@ from fusetune.schedules.cuda.instructions import exchange
 from fusetune.schedules.cuda.threads import WARP
 from fusetune.schedules.statements import Buffer, Expr, Index, let
 
+_SHUFFLE_CYCLES, _SHARED_CYCLES = 30, 80
+"""The latency of halving a team's totals once, and of passing them between warps."""
+CYCLES_PER_INSTRUCTION = 10
+"""A reduction mostly waits. It issues about one instruction in so many of its cycles."""
+
 
 @dataclass(frozen=True)
 class Teams:
@@ -39,7 +44,7 @@ class Teams:
 
     @property
     def reduction_cycles(self) -> int:
-        return 30 * len(self._distances) + 80 * self.spans_warps
+        return _SHUFFLE_CYCLES * len(self._distances) + _SHARED_CYCLES * self.spans_warps
 
     def place(self, thread: Index) -> tuple[Index, Index]:
         """Return a thread's team, and its number in that team."""

@@ -21,6 +21,14 @@ _TILE = WARP
 _PITCH = _TILE + 1
 """With this, a column of the tile lies in 32 different banks."""
 
+_LINE_INSTRUCTIONS, _EXTRA_INSTRUCTIONS, _STEP_INSTRUCTIONS = 12, 4, 2
+"""For a warp and a line: its two moves with their addresses; an extra's load; and a step."""
+_WARP_INSTRUCTIONS = 20
+"""Finding the tile, and the barrier."""
+_DEPENDENT_CYCLES = 3
+"""For each instruction of a thread, most of which wait for the one before."""
+_OTHER_REGISTERS = 20
+
 
 class Transpose(Template[Gpu]):
     """A block of `warps` warps turns one 32×32 tile round in shared memory:
@@ -53,15 +61,18 @@ class Transpose(Template[Gpu]):
 
     def estimate(self, knobs: Knobs) -> Estimate:
         workload, blocks = self.workload, prod(self._grid())
-        instructions = _TILE * (12 + 4 * len(workload.extras) + 2 * len(workload.epilogue))
+        ending = _EXTRA_INSTRUCTIONS * len(workload.extras) + _STEP_INSTRUCTIONS * len(
+            workload.epilogue
+        )
+        instructions = _TILE * (_LINE_INSTRUCTIONS + ending)
         traffic = workload.touched_bytes
         shared_bytes = _TILE * _PITCH * item_bytes(workload.operands[0].dtype)
         return LaunchCost(
             blocks=blocks,
             threads=WARP * knobs["warps"],
-            registers=20 + _TILE // knobs["warps"],
-            busy_cycles=(instructions + 20 * knobs["warps"]) / SCHEDULERS,
-            serial_cycles=MEMORY_CYCLES + 3 * instructions / knobs["warps"],
+            registers=_OTHER_REGISTERS + _TILE // knobs["warps"],
+            busy_cycles=(instructions + _WARP_INSTRUCTIONS * knobs["warps"]) / SCHEDULERS,
+            serial_cycles=MEMORY_CYCLES + _DEPENDENT_CYCLES * instructions / knobs["warps"],
             dram_traffic=traffic,
             l2_traffic=traffic,
             shared_traffic=2 * blocks * shared_bytes,
@@ -73,6 +84,7 @@ class Transpose(Template[Gpu]):
         return [Launch(tuple(self._grid()), WARP * knobs["warps"])]
 
     def emit(self, knobs: Knobs) -> PrimFunc:
+        """The class's two loops are one piece of code, with a lane's and a line's parts swapped."""
         warps = knobs["warps"]
 
         def body() -> None:

@@ -25,6 +25,11 @@ _UNROLLED_PRODUCTS = 512
 _FAST_TENSOR_CORES = (80, 90, 100)
 """The data-centre architectures, whose tensor cores each do 256 products a cycle and not 128."""
 
+_FAST_RATE, _USUAL_RATE = 256, 128
+"""The multiply-adds of one tensor core in a cycle."""
+_LOAD_BYTES = 256
+"""What a warp's load of one run is charged in shared memory."""
+
 
 @dataclass(frozen=True)
 class WarpProduct(ABC):
@@ -108,7 +113,7 @@ class CoreProduct(WarpProduct):
         loads = rows / min(rows, _RUN) + columns / self.run
         # Up to sm_80, a scheduler has 16 float32 lanes, and loads issue between the products.
         cycles = 2 * self.sums if gpu.capability <= 80 else self.sums + loads
-        return 2 * (rows + columns), cycles, 256 * loads
+        return 2 * (rows + columns), cycles, _LOAD_BYTES * loads
 
     def shared_tile(self, side: int, outer: int, depth: int) -> SharedTile:
         return SharedTile(outer, depth, "float32", along_depth=False)
@@ -160,7 +165,7 @@ class TensorProduct(WarpProduct):
         return 2 * self.joined
 
     def costs(self, gpu: Gpu) -> tuple[int, float, float]:
-        rate = 256 if gpu.capability in _FAST_TENSOR_CORES else 128
+        rate = _FAST_RATE if gpu.capability in _FAST_TENSOR_CORES else _USUAL_RATE
         edge = self.rows + self.columns
         return min(edge // 2, 64), self.rows * self.columns / rate, 2 * edge
 
@@ -180,6 +185,7 @@ class TensorProduct(WarpProduct):
         return group * 4 * run + fragment * 8 + quarter * 2 + column % 2
 
     def multiply(self, depth: int, lane: Index, sums: Buffer, left: Locate, right: Locate) -> None:
+        """Write the class's nest. Each `ldmatrix` brings a 16×16 block, as four 8×8 matrices."""
         line, odd, late = lane % 8, lane // 8 % 2 * 8, lane // 16 * 8
         # The four matrices of a 16×16 block go down the rows first on the left, and along the
         # depth first on the right, where they are two fragments.

@@ -32,6 +32,14 @@ _MOST_UNROLLED_TAPS = 9
 Fold = Callable[[Expr, Expr, Index], Expr]
 """From the total so far, an input and the number of its channel in the run: the new total."""
 
+_THREAD_INSTRUCTIONS, _LOAD_INSTRUCTIONS, _WRITE_INSTRUCTIONS = 40, 5, 4
+"""To find a thread's pixels; to address, guard and make a load; and to write one total."""
+_DEPENDENT_CYCLES = 2
+"""For each instruction of a thread, some of which wait for the one before."""
+_LOADS_PER_L2_LOAD = 2
+"""Neighbouring threads' windows overlap, so L1 serves the others."""
+_OTHER_REGISTERS = 24
+
 
 class Window(Template[Gpu]):
     """A thread has a run of `channels` channels at `pixels` neighbouring output pixels:
@@ -79,21 +87,27 @@ class Window(Template[Gpu]):
         return Space(choices, lambda knobs: self._line(knobs)[1] * knobs["channels"] <= _MOST_HELD)
 
     def estimate(self, knobs: Knobs) -> Estimate:
+        """A thread waits for memory once for each group of taps that is written out."""
         image = self.workload.operands[0]
         run = knobs["channels"]
         folded, length = self._line(knobs)
         count, taps = prod(self._grid(knobs)), prod(axis.taps for axis in self._axes)
         width = min(run, run_length(channels_last(image.view), -1, image.dtype))
         loads, totals = taps // folded * length, knobs["pixels"] * run
-        instructions = 40 + 5 * (loads + taps) * run / width + (taps + 4) * totals
+        instructions = _THREAD_INSTRUCTIONS + _LOAD_INSTRUCTIONS * (loads + taps) * run / width
+        instructions += (taps + _WRITE_INSTRUCTIONS) * totals
         return LaunchCost(
             blocks=ceil_div(count, knobs["threads"]),
             threads=knobs["threads"],
-            registers=24 + totals + 2 * length * run,
+            registers=_OTHER_REGISTERS + totals + 2 * length * run,
             busy_cycles=instructions * knobs["threads"] / WARP / SCHEDULERS,
-            serial_cycles=(2 + taps // _MOST_UNROLLED_TAPS) * MEMORY_CYCLES + 2 * instructions,
+            serial_cycles=(2 + taps // _MOST_UNROLLED_TAPS) * MEMORY_CYCLES
+            + _DEPENDENT_CYCLES * instructions,
             dram_traffic=self.workload.touched_bytes,
-            l2_traffic=count * run * (loads / 2 + knobs["pixels"]) * item_bytes(image.dtype),
+            l2_traffic=count
+            * run
+            * (loads / _LOADS_PER_L2_LOAD + knobs["pixels"])
+            * item_bytes(image.dtype),
             useful=prod(self.workload.output.shape) / (count * totals),
         ).estimate(self.device, taps=taps, width=width, stride=self._axes[-1].stride)
 
@@ -101,6 +115,7 @@ class Window(Template[Gpu]):
         return [threads.covering(self._grid(knobs), knobs["threads"])]
 
     def emit(self, knobs: Knobs) -> PrimFunc:
+        """Write the class's nest, with a thread for each strip of pixels and run of channels."""
         workload, run, pixels = self.workload, knobs["channels"], knobs["pixels"]
         *outer, strips, runs = self._grid(knobs)
         # Neighbouring threads read neighbouring memory, whichever way the input lies.
@@ -128,6 +143,14 @@ class Window(Template[Gpu]):
         fold_at: Callable[[Sequence[Index], int], Fold],
         place: Sequence[Index],
     ) -> Buffer:
+        """Reduce the windows of the thread at `place`, which is (image, pixel..., channel):
+
+        for each line of the window:
+            for input of the line: load its run of channels, or the identity outside the image
+            for tap along the line, for pixel, for channel: total = fold(total, line[pixel + tap])
+
+        With one pixel, nothing is shared, and a line is a single tap.
+        """
         run, pixels, (folded, length) = knobs["channels"], knobs["pixels"], self._line(knobs)
         (number, *pixel, channel), last = place, self._axes[-1]
         totals = threads.filled(pixels * run, self.identity)

@@ -1,4 +1,15 @@
-"""Groups anchors with the elementwise operators and reorderings around them."""
+"""Groups anchors with the elementwise operators and reorderings around them.
+
+    a = conv2d(x, w)     the head: an anchor
+    b = add(a, bias)     its tail: the epilogue
+    c = relu(b)
+    m = exp(z)           a region that only the group reads, so it joins the tail
+    d = multiply(c, m)
+    e = softmax(d)       another anchor, so the head of the next group
+
+gives the groups {d: a | b, c, m, d} and {e: e}. Had b also been an output of the model, the first
+would end there, and {d: c, m, d} would be a group with no head.
+"""
 
 from __future__ import annotations
 

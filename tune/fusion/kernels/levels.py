@@ -1,4 +1,10 @@
-"""Finds the kernels that can run at the same time, and orders a graph in which they are merged."""
+"""Finds the kernels that can run at the same time, and orders a graph in which they are merged.
+
+    a = f(x);  b = g(a);  c = h(x);  out = k(b, c)
+
+has the levels [a], [b, c] and [out]: c could run beside a too, but it counts as late as it can be.
+Once b and c are merged into one call, `merged` orders the calls a, (b, c), out.
+"""
 
 from __future__ import annotations
 
