@@ -138,6 +138,9 @@ def judge(name: str, *, count: int, through_compile: bool) -> Result:
             # One sample's refusal must not hide another's wrong result.
             if verdicts[0][0] == "refused" and len(samples) > 1:
                 verdicts += [attempt(Calls([each])) for each in samples]
+            # Dynamo can fail on a frame that meets several shapes, before any back end is called.
+            elif verdicts[0][1].startswith("TorchRuntimeError"):
+                verdicts = [attempt(Calls([each])) for each in samples]
     finally:
         faulthandler.cancel_dump_traceback_later()
     worst = max(verdicts, key=lambda verdict: list(_HEADINGS).index(verdict[0]))

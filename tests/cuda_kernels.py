@@ -6,10 +6,12 @@ from pathlib import Path
 import numpy as np
 import tvm
 import tvm_ffi
+from tvm import tirx
 
 from fusetune.backends.registry import backend_for
 from fusetune.codegen.lower import signature
 from fusetune.runtime.cuda_context import start_cuda
+from fusetune.schedules.cuda.launches import described, is_launch
 
 
 def run_on_gpu(template, knobs, inputs):
@@ -23,6 +25,10 @@ def run_on_gpu(template, knobs, inputs):
         else:
             values = inputs[position]
         arguments.append(tvm.runtime.tensor(np.array(values, dtype).reshape(shape), gpu))
+    if not template.workload.family.needs_body:
+        body = function.body.seq if isinstance(function.body, tirx.SeqStmt) else [function.body]
+        written = [(each.blocks, each.threads) for each in map(described, filter(is_launch, body))]
+        assert written == [(each.blocks, each.threads) for each in template.launches(knobs)]
     output, count = arguments[len(inputs)], len(template.workload.outputs)
     arguments[len(inputs) : len(inputs) + count] = [output] * count
     with tempfile.TemporaryDirectory(dir=".") as folder:

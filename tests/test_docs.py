@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import subprocess
@@ -6,12 +7,16 @@ from pathlib import Path
 
 import pytest
 import torch
-from networks import Function, assert_close
+from networks import Function, assert_close, fused, tasks_of
 
 import fusetune
+from fusetune.core.device import GPU_ARCHITECTURES
+from fusetune.core.families import FAMILIES
 from fusetune.core.installation import pinned_tvm
+from fusetune.core.workload import Workload
 from fusetune.fusion.options import FUSIONS
-from fusetune.schedules.registry import TEMPLATES
+from fusetune.measure.cases import make_case
+from fusetune.schedules.registry import TEMPLATES, families_on
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -53,6 +58,45 @@ def test_the_template_example_computes(monkeypatch):
     module = fusetune.build(Function(lambda a, b: (a * b).tanh()), (a, b))
     assert [kernel.template for kernel in module.kernels] == [flat.name]
     assert_close(module(a, b).numpy(), (a.double() * b).tanh().numpy())
+
+
+def test_the_recipe_adds_a_family(monkeypatch):
+    example = run_example("docs/architecture.md")
+    wave, template = example["Wave"], example["ScalarWave"]
+    FAMILIES.append(wave)
+    monkeypatch.setitem(TEMPLATES, "cpu", (*TEMPLATES["cpu"], template))
+    network, (a, b) = Function(lambda a, b: (a.T.cos() * b).relu()), torch.randn(2, 9, 9)
+    try:
+        module = fusetune.build(network, (a, b))
+        (on_gpu,) = fused(network, a, b, families=families_on(GPU_ARCHITECTURES["sm_80"])).calls
+        (task,) = tasks_of(network, a, b)
+        stored = Workload.from_json(json.loads(task.workload.key))
+        case = make_case(task.function)
+    finally:
+        FAMILIES.remove(wave)
+    (kernel,) = module.kernels
+    assert (kernel.template, kernel.ops[-3:]) == ("cpu.wave", ("cos", "multiply", "relu"))
+    assert_close(module(a, b).numpy(), (a.double().T.cos() * b).relu().numpy())
+    assert stored.family == wave("cos") and on_gpu.workload.family.name == "generic"
+    x, y = (torch.from_numpy(each).reshape(9, 9) for each in case.inputs)
+    assert_close(case.expected[0], (x.double().T.cos() * y).relu().numpy())
+
+
+@pytest.mark.parametrize("page", ["architecture", "walk-through", "templates"])
+def test_the_files_that_a_page_names_exist(page):
+    text = (ROOT / f"docs/{page}.md").read_text().replace("schedules/cpu/flat.py", "")
+    named = re.findall(r"`((?:tune|frontends|schedules|records|scripts|tests)/[\w/.]*)`", text)
+    assert named and [each for each in named if not (ROOT / each).exists()] == []
+
+
+@pytest.mark.slow
+def test_the_walk_through_runs():
+    (example,) = examples("docs/walk-through.md", "sh")
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    subprocess.run(["sh", "-ec", example], env=os.environ | {"PATH": path}, check=True)
+    (line,) = Path("ir/13_form_kernels.jsonl").read_text().splitlines()
+    assert json.loads(line)["workload"]["epilogue"] == ["add y x0", "relu t0"]
+    assert Path("net.module.so").exists()
 
 
 def test_the_bundle_example_runs():

@@ -1,4 +1,4 @@
-"""Writes down what fusetune makes of some models, in files that `diff` can compare. Nothing is run.
+"""Writes down what fusetune makes of some models, in files that `diff` can compare.
 
 Each model and setting gets a file with its kernels in order, and a digest of its module. Each
 distinct kernel gets one with its record key, a digest of each template's space and estimates, and
@@ -14,11 +14,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
 import fusetune
+from fusetune.backends.cuda.nvrtc import compile_cuda
 from fusetune.backends.registry import backend_for
+from fusetune.core.driver import NoGpuError
 from fusetune.core.scratch import scratch_folder
 from fusetune.pipeline.options import BuildOptions
 from fusetune.pipeline.progress import Reporter
@@ -69,7 +72,14 @@ def record(name: str, case: Case, folder: Path) -> None:
         request = make_request(BuildOptions(case.model, case.examples, **options))
         backend = prepare(request).backend
         _, (graph,), _ = import_and_fuse(request, backend, Reporter(enabled=False))
-        module = fusetune.build(case.model, case.examples, output=scratch / "m.so", **options)
+        # NVRTC does not always compile one source alike, so a GPU's module keeps only the source,
+        # and must not run.
+        with (
+            mock.patch("fusetune.backends.cuda.nvrtc._fatbin", return_value=b""),
+            mock.patch("fusetune.core.driver.local_gpu", side_effect=NoGpuError("it is hidden")),
+        ):
+            module = fusetune.build(case.model, case.examples, output=scratch / "m.so", **options)
+        compile_cuda.cache_clear()
         library = _without_manifest((scratch / "m.so").read_bytes())
     lines = [
         f"{kernel.name} {kernel.ops} {kernel.template} {kernel.knobs}" for kernel in module.kernels

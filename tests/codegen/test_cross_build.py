@@ -15,6 +15,7 @@ from torch import nn
 
 import fusetune
 from fusetune.backends.cuda import nvrtc
+from fusetune.backends.cuda.backend import CudaBackend
 from fusetune.backends.cuda.imports import cuda_sources
 from fusetune.backends.registry import backend_for
 from fusetune.backends.targets import resolve_device
@@ -145,6 +146,24 @@ def test_a_schedule_that_spills_is_neither_timed_nor_chosen():
     assert trial.outcome == Failure("spill")
     (second,) = choose([task], RecordIndex(), lambda schedule, name: schedule.key == best.key)
     assert second.schedule.key != best.key
+
+
+def test_a_build_passes_over_a_guess_that_spills(monkeypatch):
+    def built():
+        with pytest.warns(UserWarning, match="nothing was run"):
+            (kernel,) = fusetune.build(
+                Function(torch.neg), torch.randn(4096), target="cuda:sm_90"
+            ).kernels
+        return kernel.knobs
+
+    first = built()
+    bounds = f"__launch_bounds__({first['threads']})"
+    monkeypatch.setattr(
+        CudaBackend,
+        "spilled_bytes",
+        lambda _, module: sum(bounds in s for s in cuda_sources(module)),
+    )
+    assert built()["threads"] != first["threads"]
 
 
 def products(x, linear, conv):

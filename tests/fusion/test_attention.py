@@ -2,11 +2,13 @@
 
 import pytest
 import torch
-from networks import Function, build_and_check, fused
+from networks import Function, assert_close, build_and_check, fused
 from torch import nn
 from torch.nn import functional as f
 
+import fusetune
 from fusetune.core.families import Attention
+from fusetune.measure.cases import make_case
 
 TOKENS = 70
 FUTURE = torch.ones(TOKENS, TOKENS, dtype=torch.bool).triu(1)
@@ -80,3 +82,28 @@ def test_a_fixed_mask_is_taken_out_of_the_padding(fixed, causal, target):
     *_, call = fused(Function(attend), *map(torch.randn, shapes)).calls
     assert call.workload.family.causal == causal
     assert [each.size for each in call.workload.operands[3:] if not each.constant] == [2 * TOKENS]
+
+
+NAMED = {
+    "scaled-outside": lambda q, k, v, m: f.scaled_dot_product_attention(q * 0.5, k / 3, v * 2),
+    "biased": lambda q, k, v, m: f.scaled_dot_product_attention(q, k, v, m),
+    "causal": lambda q, k, v, m: f.scaled_dot_product_attention(q, k, v, hidden(-torch.inf, 2)),
+    "padded": lambda q, k, v, m: f.scaled_dot_product_attention(q, k, v, ~FUTURE & (m > -0.5)),
+}
+
+
+@pytest.mark.parametrize("form", NAMED)
+def test_a_named_attention_is_one_operator_with_the_kernel_of_its_steps(form, tmp_path):
+    inputs = [*torch.randn(3, 2, 3, TOKENS, 12), torch.randn(2, 1, 1, TOKENS)]
+    named = fused(Function(NAMED[form]), *inputs, dump_folder=tmp_path)
+    *_, last = sorted(tmp_path.glob("*.txt"))
+    assert "fusetune.attention" in last.read_text() and "R.nn.softmax" not in last.read_text()
+    # With a pattern, attention is spelled out and recognised again.
+    unused = fusetune.Pattern("unused", lambda op, x: op.sin(x))
+    spelled = fused(Function(NAMED[form]), *inputs, patterns=(unused,))
+    assert [(c.workload, c.ops) for c in named.calls] == [
+        (c.workload, c.ops) for c in spelled.calls
+    ]
+    case = make_case(named.functions[named.calls[-1].workload])
+    other = make_case(spelled.functions[spelled.calls[-1].workload])
+    assert_close(case.expected[0], other.expected[0])

@@ -14,7 +14,7 @@ from sample_records import DEVICE, WORKLOAD, record, timed
 import fusetune.records.merge
 from fusetune import FusetuneError
 from fusetune.core.device import GPU_ARCHITECTURES
-from fusetune.core.families import Rows
+from fusetune.core.families import Rows, Unknown
 from fusetune.core.workload import Step, Workload
 from fusetune.records.index import RecordIndex, rank
 from fusetune.records.log import append_records, check_appendable, read_logs
@@ -155,3 +155,20 @@ def test_a_full_disk_is_an_error_that_leaves_the_log_whole():
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert log.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("family", "params"),
+    [
+        ("scan", {"axis": [1]}),
+        ("matmul", {"precision": "fp8"}),
+        ("matmul", {"precision": "fp32"}),
+        ("attention", {"causal": None}),
+        ("attention", {"window": 4}),
+        ("conv", {}),
+    ],
+)
+def test_a_workload_of_a_later_release_keeps_its_key(family, params):
+    stored = json.loads(WORKLOAD.key) | {"family": family, "params": params}
+    workload = Workload.from_json(stored)
+    assert isinstance(workload.family, Unknown) and json.loads(workload.key) == stored

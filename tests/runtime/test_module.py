@@ -1,4 +1,5 @@
 import hashlib
+import json
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -123,6 +124,17 @@ def test_fields_that_a_later_release_adds_are_passed_over(module):
     text = manifest_of(data).replace(b'"name"', b'"later": 1, "name"')
     Path("later.so").write_bytes(signed(data, text))
     assert_close(fusetune.load("later.so")(A, B), A @ B)
+
+
+def test_fields_that_an_earlier_release_lacked_get_their_defaults(module):
+    module.save("model.so")
+    data = Path("model.so").read_bytes()
+    stored = json.loads(manifest_of(data))
+    del stored["weights"], stored["dependent_launch"], stored["variants"][0]["inputs"][0]["path"]
+    Path("earlier.so").write_bytes(signed(data, json.dumps(stored).encode()))
+    earlier = fusetune.load("earlier.so")
+    assert earlier.variants == module.variants
+    assert_close(earlier(A, B), A @ B)
 
 
 @pytest.mark.parametrize(

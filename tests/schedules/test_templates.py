@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import torch
 import tvm_ffi
-from networks import Function, assert_close, channels_last, fused, in_float64
+from networks import Function, assert_close, build_and_check, channels_last, fused, in_float64
 from torch import nn
 from torch.nn import functional as f
+from tvm import tirx
 
 from fusetune.backends.registry import backend_for
 from fusetune.backends.targets import resolve_device
@@ -119,6 +120,10 @@ def run(template, knobs, call, buffers, device):
             arguments[-1][...] = template.pack(knobs, position, buffers[position]).reshape(shape)
         else:
             arguments[-1][...] = buffers[position].reshape(shape)
+    if not template.workload.family.needs_body:
+        loops = function.body.seq if isinstance(function.body, tirx.SeqStmt) else [function.body]
+        tasks = [int(loop.extent) for loop in loops]
+        assert tasks == [launch.blocks for launch in template.launches(knobs)]
     output, count = arguments[len(buffers)], len(call.outputs)
     arguments[len(buffers) : len(buffers) + count] = [output] * count
     use_threads(2)
@@ -170,3 +175,14 @@ def test_each_instruction_set_gets_its_own_tile(isa, instruction, register, fewe
     assert fewest_sums <= knobs["rows"] * knobs["vectors"] <= most_sums
     assert len(products) >= fewest_sums
     assert all(register in line for line in products)
+
+
+def test_two_templates_are_enough_for_any_model(monkeypatch):
+    def forward(conv, norm, x):
+        tokens = norm(f.max_pool2d(conv(x), 2).flatten(2))
+        return f.scaled_dot_product_attention(tokens, tokens, tokens, is_causal=True)
+
+    two = ("cpu.elementwise", "cpu.generic")
+    monkeypatch.setitem(TEMPLATES, "cpu", [each for each in TEMPLATES["cpu"] if each.name in two])
+    module = build_and_check(Function(forward, nn.Conv2d(3, 5, 3), nn.LayerNorm(9)), (2, 3, 8, 8))
+    assert {kernel.template for kernel in module.kernels} <= set(two)
