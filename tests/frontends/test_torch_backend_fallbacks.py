@@ -184,7 +184,7 @@ def test_a_graph_that_names_a_gpu_is_built_from_copies_on_the_host():
 
     gpu, x = torch.device("cuda", 0), torch.randn(3, 4)
     with FakeTensorMode(), pytest.MonkeyPatch.context() as patch:
-        patch.setattr("fusetune.torch_backend.recording.is_plain", lambda tensor: True)
+        patch.setattr("fusetune.integrations.torch_compile.recording.is_plain", lambda tensor: True)
         recording = record(graph_for(gpu), [torch.empty(3, 4, device=gpu)])
     assert recording.outputs[0].form.device == gpu
     lowered = lower(find_borders(recording.steps, recording.outputs), {}, {})

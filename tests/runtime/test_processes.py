@@ -97,7 +97,7 @@ def test_a_forked_child_runs_modules_and_ends(folder):
             while not done:
                 check(busy)
 
-        threading.Thread(target=keep_calling, daemon=True).start()
+        (caller := threading.Thread(target=keep_calling, daemon=True)).start()
         for calls in (0, 1, 3) * 2:
             if (child := os.fork()) == 0:
                 import signal
@@ -108,6 +108,8 @@ def test_a_forked_child_runs_modules_and_ends(folder):
             assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
             check(module)
         done.append(True)
+        # Python ends a daemon thread by unwinding it, which aborts inside C++.
+        caller.join()
         """,
     )
 

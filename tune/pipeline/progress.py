@@ -32,7 +32,7 @@ class Reporter:
 
         def report(progress: Progress) -> None:
             nonlocal tenths
-            if (reached := int(10 * progress.spent)) > tenths:
+            if (reached := min(int(10 * progress.spent), 10)) > tenths:
                 tenths = reached
                 self.stage(f"{10 * tenths:3}%: {_status(progress)}")
 

@@ -40,7 +40,7 @@ class Progress:
     """`latency` is the sum of the best kernel times so far, with predictions for the unmeasured."""
 
     spent: float
-    """The share of the budget that is used."""
+    """The share of the budget that is used. The last trial can take it past 1."""
     trials: int
     latency: float
 
@@ -233,4 +233,4 @@ class Tuner:
         self._model.learn(record)
         self._update_seconds(task)
         spent = max(self._elapsed / self._budget.seconds, self.trials / self._budget.trials)
-        self._report(Progress(min(1.0, spent), self.trials, self._latency))
+        self._report(Progress(spent, self.trials, self._latency))
