@@ -1,6 +1,6 @@
 """What the CPU's estimates count in. The figures are those of a nominal x86 server's core.
 
-An estimate only has to rank a template's schedules: the cost model learns the true scale.
+Estimates rank schedules, also across templates, until the cost model has learnt their true scale.
 """
 
 from __future__ import annotations

@@ -168,7 +168,9 @@ def test_the_cases_reach_every_template():
 def test_each_instruction_set_gets_its_own_tile(isa, instruction, register, fewest_sums, most_sums):
     (call,) = fused(nn.Linear(256, 384).eval(), torch.randn(120, 256)).calls
     device = replace(HOST, isa=isa)
-    (template,) = templates_for(call.workload, device, None)
+    (template,) = (
+        each for each in templates_for(call.workload, device, None) if each.name == "cpu.matmul"
+    )
     knobs = min(template.space, key=lambda each: template.estimate(each).seconds)
     assembly = backend_for(device).compile_function(template.emit(knobs)).inspect_source("s")
     products = [line for line in assembly.splitlines() if instruction in line]

@@ -106,8 +106,9 @@ def compile_model(request: Request, reporter: Reporter) -> Outcome:
         models, graphs, original = import_and_fuse(request, backend, reporter)
         samples = [] if cannot_run else [draw_samples(each, request.seed) for each in models]
         tasks = make_tasks(graphs, device)
-        cost_model, search = make_model(tasks, setting.index, request.shipped), SearchResult()
+        cost_model, search = None, SearchResult()
         if measurer:
+            cost_model = make_model(tasks, setting.index, request.shipped)
             search = _search(request, setting, tasks, cost_model, measurer, reporter)
     unused = (each.reason for each in graphs[0].refusals if each.fusion == "patterns")
     left = [each.ops for each in graphs[0].refusals if each.fusion == "quantize"]
