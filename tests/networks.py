@@ -1,12 +1,14 @@
 """Small models for tests, and their independent references."""
 
 import copy
+from importlib.metadata import version
 
 import numpy as np
 import onnx
 import pytest
 import torch
 from onnx import helper, numpy_helper
+from packaging.version import Version
 from torch import nn
 from torch.utils import _pytree as pytree
 
@@ -32,7 +34,8 @@ class Function(nn.Module):
         self.eval()
 
     def forward(self, *inputs):
-        return self.function(*self.layers, *inputs)
+        # Dynamo in torch 2.9 cannot unpack a ModuleList.
+        return self.function(*[self.layers[i] for i in range(len(self.layers))], *inputs)
 
 
 def channels_last(function, *layers):
@@ -104,3 +107,9 @@ def onnx_model(nodes, inputs, outputs, weights=(), opset=18):
 
 def randn(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def needs(package, oldest):
+    """Skip a test of what docs/deployment.md says that older versions cannot do."""
+    is_older = Version(version(package)) < Version(oldest)
+    return pytest.mark.skipif(is_older, reason=f"it needs {package} {oldest}")

@@ -11,7 +11,7 @@ REQUIRED = {each.name: each.specifier for each in map(Requirement, PROJECT["depe
 
 def test_the_floors_admit_what_works_and_nothing_older():
     assert "2.9.0" in REQUIRED["torch"]
-    assert "1.17.0" not in REQUIRED["onnx"]
+    assert "1.18.0" not in REQUIRED["onnx"]
     assert "2.2.4" not in REQUIRED["numpy"]
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from networks import assert_close, onnx_model, randn
+from networks import assert_close, needs, onnx_model, randn
 from onnx import TensorProto
 from onnx.helper import make_node
 
@@ -84,7 +84,9 @@ GRAPHS = {
 
 
 @pytest.mark.parametrize("target", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("opset", GRAPHS)
+@pytest.mark.parametrize(
+    "opset", [pytest.param(n, marks=[needs("onnxruntime", "1.32")] * (n == 19)) for n in GRAPHS]
+)
 def test_each_kind_matches_onnx_runtime(opset, target):
     proto = onnx_model(
         GRAPHS[opset], {n: list(x.shape) for n, x in INPUTS.items()}, [], WEIGHTS, opset

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from compiling import Twins, built, compiled  # noqa: F401
-from networks import Function, assert_close, batch_norm, in_float64
+from networks import Function, assert_close, batch_norm, in_float64, needs
 from torch import nn
 
 import fusetune
@@ -120,6 +120,7 @@ def test_a_decoder_is_one_module(built):
 
 
 @pytest.mark.parametrize("variant", ["plain", pytest.param("norm first", marks=pytest.mark.slow)])
+@needs("torch", "2.13")
 def test_an_encoder_has_eagers_zeros_in_its_padding(variant, built):
     settings = {"norm_first": True, "activation": "gelu"} if variant == "norm first" else {}
     layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True, **settings)

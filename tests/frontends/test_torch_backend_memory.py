@@ -3,7 +3,7 @@
 import pytest
 import torch
 from compiling import Twins, built, compiled  # noqa: F401
-from networks import Function, batch_norm
+from networks import Function, batch_norm, needs
 from torch import nn
 
 # ruff: noqa: F811
@@ -27,6 +27,7 @@ def test_results_have_eagers_strides_and_aliases(built):
     assert (len(built), twins.warnings) == (1, [])
 
 
+@needs("torch", "2.13")
 def test_writes_reach_inputs_buffers_and_their_views(built):
     class Writer(nn.Module):
         def __init__(self):

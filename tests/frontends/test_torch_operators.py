@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from networks import TARGETS, Function
+from networks import TARGETS, Function, needs
 from torch import nn
 from torch.nn import functional as F
 from torch.utils import _pytree as pytree
@@ -193,6 +193,7 @@ def test_scatters_with_reductions(target):
 
 
 @on_each_target
+@needs("torch", "2.13")
 def test_statistics_and_searches(target):
     def statistics(x):
         holed = x.masked_fill(x > 1, math.nan)
@@ -225,6 +226,7 @@ def test_instance_norms_and_antialiased_resizing():
 
 
 @on_each_target
+@needs("torch", "2.13")
 def test_linear_algebra(target):
     def algebra(a, b):
         square = a @ a.mT + torch.eye(4)
@@ -345,6 +347,7 @@ def torchvision():
 
 
 @on_each_target
+@needs("torch", "2.13")
 def test_a_detector_with_torchvision_operators(torchvision, target):
     def detect(features, boxes, scores):
         boxes, scores = boxes[scores > 0.2], scores[scores > 0.2]
