@@ -11,8 +11,8 @@ import tvm
 from fusetune.core.arrays import Array
 from fusetune.core.manifest import Decoder, TensorSpec
 from fusetune.core.quantization import Quantization
+from fusetune.core.region import Region
 from fusetune.frontends.algebra.graph import Traced
-from fusetune.frontends.size_regions import Region
 from fusetune.frontends.sizes import Sizing
 from fusetune.frontends.steering import SteeredReference
 

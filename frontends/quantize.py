@@ -17,11 +17,11 @@ from fusetune.core.errors import FusetuneError
 from fusetune.core.matrix import Matrix, Rounded
 from fusetune.core.provenance import Provenance
 from fusetune.core.quantization import NothingToQuantizeError, Quantization, Quantized
+from fusetune.core.region import Region
 from fusetune.core.view import Shape
 from fusetune.core.words import FORMS
 from fusetune.frontends.algebra.trace import Layer
 from fusetune.frontends.model import Model
-from fusetune.frontends.size_regions import Region
 from fusetune.frontends.sizes import Sizing
 
 

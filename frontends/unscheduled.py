@@ -14,8 +14,8 @@ from tvm import relax
 
 from fusetune.core.arrays import Array, aligned, as_stored, from_stored
 from fusetune.frontends.algebra.graph import Traced
-from fusetune.frontends.family_references import with_family_references
 from fusetune.frontends.wide_sums import with_wide_sums
+from fusetune.operators.family_references import with_family_references
 from fusetune.tir.definitions import define_operators
 from fusetune.tir.machine_arithmetic import with_machine_arithmetic
 

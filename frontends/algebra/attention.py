@@ -14,7 +14,7 @@ from fusetune.frontends.algebra.products import matmul
 from fusetune.frontends.algebra.reductions import reduce, softmax
 from fusetune.frontends.algebra.shapes import repeat
 from fusetune.frontends.algebra.tensor import Tensor, arrays_of, emit
-from fusetune.frontends.named_attention import NamedAttention, ScoreStep
+from fusetune.operators.named_attention import NamedAttention, ScoreStep
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from fusetune.frontends.algebra.converters import Converter
 from fusetune.frontends.algebra.graph import new_state
 from fusetune.frontends.algebra.tensor import Tensor, emit
 from fusetune.frontends.algebra.trace import CURRENT
-from fusetune.frontends.family_references import stating
+from fusetune.operators.family_references import stating
 
 _NAME = "fusetune::cached_attention"
 

@@ -11,12 +11,12 @@ import torch
 from torch import fx
 
 from fusetune.core.arrays import Array, from_torch, random_array, to_torch
+from fusetune.core.region import Region
 from fusetune.frontends.algebra.graph import trace_graph
 from fusetune.frontends.algebra.tensor import Tensor
 from fusetune.frontends.algebra.trace import CURRENT
 from fusetune.frontends.inputs import Given
 from fusetune.frontends.model import Model, NamedReference, numbered_outputs
-from fusetune.frontends.size_regions import Region
 from fusetune.frontends.sizes import Declared, Sizes, Sizing, fix_sizes
 from fusetune.frontends.torch.evaluation import run_in_float64
 from fusetune.frontends.torch.translate import translate_graph

@@ -21,11 +21,11 @@ from torch.utils import _pytree as pytree
 from fusetune.core.arrays import DTYPES, Array, from_torch, to_torch
 from fusetune.core.errors import FusetuneError, summarize
 from fusetune.core.nested import Keys, is_nested, leaves, spelled
+from fusetune.core.region import Region
 from fusetune.frontends.algebra.graph import trace_graph
 from fusetune.frontends.file_kinds import misread
 from fusetune.frontends.inputs import Given, InputHint, example_hint
 from fusetune.frontends.model import Compute, Model, NamedReference
-from fusetune.frontends.size_regions import Region
 from fusetune.frontends.sizes import Declared, Sizing, fix_sizes
 from fusetune.frontends.torch.buffers import with_own_buffers
 from fusetune.frontends.torch.evaluation import completed, run_in_float32, settling_ties, silenced

@@ -14,7 +14,7 @@ from torch import fx
 from torch.utils import _pytree as pytree
 
 from fusetune.core.arrays import Array
-from fusetune.frontends.size_regions import Region, Unproved, Whole
+from fusetune.core.region import Region, Unproved, Whole
 from fusetune.frontends.torch.node import MOVING
 
 Expr = Any

@@ -20,8 +20,8 @@ from torch.overrides import TorchFunctionMode
 
 from fusetune.core.arrays import Array
 from fusetune.core.errors import FusetuneError
+from fusetune.core.region import MOST_REGIONS, Box, Region, Unproved, period_of
 from fusetune.core.size import Range, spelled_sizes
-from fusetune.frontends.size_regions import MOST_REGIONS, Box, Region, Unproved, period_of
 from fusetune.frontends.sizes import Sizing
 from fusetune.frontends.torch.alike import first_difference
 from fusetune.frontends.torch.size_expressions import Expressions, expression

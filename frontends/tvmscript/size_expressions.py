@@ -11,7 +11,7 @@ import tvm
 from tvm import s_tir, tirx
 
 from fusetune.core.arrays import Array
-from fusetune.frontends.size_regions import Region, Unproved, Whole
+from fusetune.core.region import Region, Unproved, Whole
 from fusetune.frontends.tvmscript.nests import branches_of, callee_of
 from fusetune.frontends.tvmscript.statements import Expr, variables
 from fusetune.tir.search import nodes

@@ -8,7 +8,7 @@ from typing import Any
 import tvm
 from tvm import relax, tirx
 
-from fusetune.frontends.size_regions import Region, Unproved, Whole
+from fusetune.core.region import Region, Unproved, Whole
 from fusetune.frontends.sizes import Sizing
 from fusetune.frontends.tvmscript.size_expressions import Expressions
 from fusetune.frontends.tvmscript.statements import Expr

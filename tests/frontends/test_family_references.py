@@ -6,10 +6,10 @@ from networks import Function, assert_close, in_float64
 from torch import nn
 
 from fusetune.core.families import conv as conv_family
-from fusetune.frontends.family_references import with_family_references
 from fusetune.frontends.inputs import Given, collect_hints
 from fusetune.frontends.resolve import import_model
 from fusetune.frontends.unscheduled import run_unscheduled
+from fusetune.operators.family_references import with_family_references
 
 
 @pytest.mark.parametrize("seed", range(9))

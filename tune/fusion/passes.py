@@ -17,7 +17,6 @@ from fusetune.core.provenance import Provenance
 from fusetune.frontends.algebra.graph import Traced
 from fusetune.fusion.grouping.group import group
 from fusetune.fusion.grouping.recognize_patterns import check_pattern
-from fusetune.fusion.ir.calls import Expr, Var, has_fixed_shape
 from fusetune.fusion.ir.fused import FusedGraph
 from fusetune.fusion.ir.graph import Graph
 from fusetune.fusion.kernels.batch_kernels import batch_kernels
@@ -48,6 +47,7 @@ from fusetune.fusion.rewrites.split_masks import split_masks
 from fusetune.fusion.rewrites.split_regions import split_regions
 from fusetune.fusion.rewrites.strip_casts import strip_casts
 from fusetune.fusion.rewrites.view_resizes import view_resizes
+from fusetune.operators.calls import Expr, Var, has_fixed_shape
 
 IR = TypeVar("IR", Graph, FusedGraph)
 

@@ -11,9 +11,9 @@ from tvm import relax
 
 from fusetune.core.arrays import Array
 from fusetune.core.quantization import INT8_PEAK
-from fusetune.fusion.ir.calls import Expr, Var, number, shape_of
 from fusetune.fusion.ir.graph import Rewriter
 from fusetune.fusion.ir.quantizers import Levels
+from fusetune.operators.calls import Expr, Var, number, shape_of
 
 _STEPS = 255
 _LEAST_RANGE = 1e-30

@@ -14,11 +14,11 @@ from functools import partial
 from tvm import relax
 
 from fusetune.core.arrays import Array
-from fusetune.fusion.ir import calls
-from fusetune.fusion.ir.calls import Call, Expr, Var, op_name
 from fusetune.fusion.ir.graph import Graph, Rewriter, rewrite
 from fusetune.integers.encodings import Static
 from fusetune.integers.plan import Choice, find_layers
+from fusetune.operators import calls
+from fusetune.operators.calls import Call, Expr, Var, op_name
 
 
 def insert_quantizers(graph: Graph, plan: Mapping[Hashable, Choice], has_ranges: bool) -> Graph:

@@ -15,8 +15,8 @@ from fusetune.core.arrays import Array, as_stored, from_stored
 from fusetune.core.manifest import TensorSpec
 from fusetune.frontends.algebra.graph import Traced
 from fusetune.frontends.unscheduled import run_unscheduled
-from fusetune.fusion.ir.calls import Var, shape_of
 from fusetune.fusion.ir.graph import Graph
+from fusetune.operators.calls import Var, shape_of
 from fusetune.runtime.lengths import trimmed
 
 Callback = Callable[[int, Sequence[Array]], Array]

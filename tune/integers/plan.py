@@ -12,13 +12,13 @@ from fusetune.core.arrays import Array
 from fusetune.core.provenance import Provenance
 from fusetune.core.quantization import Quantized
 from fusetune.frontends.model import Model
-from fusetune.fusion.ir.calls import Var, dtype_of, op_name
 from fusetune.fusion.ir.graph import Graph
 from fusetune.fusion.ir.layers import Layer
-from fusetune.fusion.ir.views import is_view
 from fusetune.integers.encodings import ByImage, ByRow, Encoding, Static
 from fusetune.integers.interpreter import Interpreter
 from fusetune.integers.samples import Inputs
+from fusetune.operators.calls import Var, dtype_of, op_name
+from fusetune.operators.views import is_view
 
 MOST_LOSS = 0.06
 """A layer stays in float if integers alone would change its result by this share of its spread."""

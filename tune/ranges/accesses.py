@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 
 from fusetune.core.operand import Operand
-from fusetune.frontends.size_regions import Region
+from fusetune.core.region import Region
 from fusetune.fusion.ir.fused import Ranged
 from fusetune.ranges.formulas import Unlike
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from itertools import chain, product
 
 from fusetune.core.errors import FusetuneError
+from fusetune.core.region import MOST_REGIONS, Box, Region, Split, Unproved, too_many
 from fusetune.core.size import Range, quotients_in
 from fusetune.frontends.model import Model
-from fusetune.frontends.size_regions import MOST_REGIONS, Box, Region, Split, Unproved, too_many
 from fusetune.fusion.ir.fused import FusedGraph
 from fusetune.ranges.formulas import Unlike
 from fusetune.ranges.ranged_model import fuse_over_ranges

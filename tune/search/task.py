@@ -16,7 +16,7 @@ from fusetune.core.errors import FusetuneError
 from fusetune.core.limits import cold_bytes
 from fusetune.core.workload import Workload
 from fusetune.fusion.ir.fused import FusedFunction, FusedGraph
-from fusetune.fusion.ir.views import VIEW_OPERATORS
+from fusetune.operators.views import VIEW_OPERATORS
 from fusetune.records.index import RecordIndex, ScheduleKey, Standing, rank
 from fusetune.records.record import Failure, Timing
 from fusetune.schedules.registry import templates_for

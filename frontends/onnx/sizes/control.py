@@ -9,6 +9,7 @@ from typing import Any
 
 from onnx import GraphProto
 
+from fusetune.core.region import Unproved
 from fusetune.core.size import least, most
 from fusetune.frontends.onnx import control
 from fusetune.frontends.onnx.sizes.layout import concat, split_into, squeeze, unsqueeze
@@ -23,7 +24,6 @@ from fusetune.frontends.onnx.sizes.values import (
     applied,
     holding,
 )
-from fusetune.frontends.size_regions import Unproved
 
 _FOLLOWS_A_RANGE = "is unrolled, and the number of its steps follows a range"
 

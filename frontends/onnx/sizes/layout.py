@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from fusetune.core.region import Whole
 from fusetune.frontends.onnx.sizes.scalars import REDUCTIONS, on_elements, tabled, whole
 from fusetune.frontends.onnx.sizes.values import (
     Length,
@@ -25,7 +26,6 @@ from fusetune.frontends.onnx.sizes.values import (
     product,
     total,
 )
-from fusetune.frontends.size_regions import Whole
 
 
 def reshaped(x: Sized, shape: Any) -> Sized:

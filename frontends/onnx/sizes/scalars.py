@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from fusetune.core.region import Whole
 from fusetune.core.size import Size, least, magnitude, most
 from fusetune.frontends.algebra.halves import HALVES
 from fusetune.frontends.onnx.node import dtype_name
@@ -27,7 +28,6 @@ from fusetune.frontends.onnx.sizes.values import (
     holding,
     is_small,
 )
-from fusetune.frontends.size_regions import Whole
 
 _EXACT_IN_FLOAT32 = 2**24
 

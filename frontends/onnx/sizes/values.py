@@ -14,10 +14,10 @@ import numpy as np
 from onnx import GraphProto
 
 from fusetune.core.arrays import Array
+from fusetune.core.region import Region, Unproved, Whole
 from fusetune.core.size import Size, spelled_sizes
 from fusetune.frontends.algebra.unfolded import MOST_LISTED
 from fusetune.frontends.onnx.varying import Key
-from fusetune.frontends.size_regions import Region, Unproved, Whole
 
 Length = Any
 """An int, a Size or an Open."""

@@ -17,6 +17,7 @@ import onnx
 from onnx import GraphProto, NodeProto, TensorProto
 
 from fusetune.core.errors import FusetuneError, summarize
+from fusetune.core.region import MOST_REGIONS, Region, Split, Unproved
 from fusetune.frontends.algebra.tensor import Tensor
 from fusetune.frontends.algebra.trace import CURRENT, Trace
 from fusetune.frontends.onnx.node import Node, constant, dtype_name
@@ -28,7 +29,6 @@ from fusetune.frontends.onnx.sizes.operands import follows_sizes, plan_operands
 from fusetune.frontends.onnx.sizes.values import Length, Open, Sized, Step, Survey
 from fusetune.frontends.onnx.translate import CONVERTERS, Values, converted, plain_attributes, read
 from fusetune.frontends.onnx.varying import OUTPUTS, Varying, key_of
-from fusetune.frontends.size_regions import MOST_REGIONS, Region, Split, Unproved
 from fusetune.frontends.sizes import Sizing
 
 RULES = {

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from fusetune.core.region import Whole
 from fusetune.core.size import Size
 from fusetune.frontends.algebra import resampling
 from fusetune.frontends.algebra.windows import Window, make_windows
 from fusetune.frontends.onnx.sizes.scalars import tabled, whole
 from fusetune.frontends.onnx.sizes.values import Length, Rule, Sized, Step, applied, are_fixed
-from fusetune.frontends.size_regions import Whole
 
 _REGULAR = ("asymmetric", "half_pixel", "pytorch_half_pixel", "tf_half_pixel_for_nn")
 """The conventions by which a result's place follows from the scale alone."""

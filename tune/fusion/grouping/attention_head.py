@@ -13,11 +13,11 @@ from fusetune.core.families import Attention
 from fusetune.core.families.family import Anchor
 from fusetune.core.view import Shape, View
 from fusetune.core.workload import ANCHOR, Step
-from fusetune.frontends.named_attention import NamedAttention, ScoreStep
 from fusetune.fusion.grouping.heads import Head, Input, Use
-from fusetune.fusion.ir import calls
-from fusetune.fusion.ir.calls import Expr, Var, shape_of
 from fusetune.fusion.ir.graph import Graph
+from fusetune.operators import calls
+from fusetune.operators.calls import Expr, Var, shape_of
+from fusetune.operators.named_attention import NamedAttention, ScoreStep
 
 _HIDING = -1e30
 """Added to a score, or put in its place, anything lower leaves it no weight in float32."""

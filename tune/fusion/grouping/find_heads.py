@@ -11,13 +11,13 @@ from fusetune.fusion.grouping.recognize_averages import recognize_average
 from fusetune.fusion.grouping.recognize_normed_products import recognize_normed_product
 from fusetune.fusion.grouping.recognize_norms import recognize_norm
 from fusetune.fusion.grouping.recognize_patterns import recognize_pattern
-from fusetune.fusion.ir.calls import Var, op_name
 from fusetune.fusion.ir.concats import is_concat
 from fusetune.fusion.ir.epilogues import is_elementwise
 from fusetune.fusion.ir.fused import Refusal
 from fusetune.fusion.ir.graph import Graph
-from fusetune.fusion.ir.views import is_view
 from fusetune.fusion.options import FusionOptions
+from fusetune.operators.calls import Var, op_name
+from fusetune.operators.views import is_view
 
 Recognizer = Callable[[Graph, Var], Head | Refusal | None]
 

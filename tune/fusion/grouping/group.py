@@ -22,14 +22,14 @@ from fusetune.core.view import Shape, View
 from fusetune.core.workload import HALVES, is_cheap_epilogue
 from fusetune.fusion.grouping.find_heads import find_heads
 from fusetune.fusion.grouping.heads import Head, with_prologue
-from fusetune.fusion.ir import calls
-from fusetune.fusion.ir.calls import Call, Var, op_name, shape_of
 from fusetune.fusion.ir.epilogues import compares, is_elementwise
 from fusetune.fusion.ir.fused import Refusal
 from fusetune.fusion.ir.graph import Graph
 from fusetune.fusion.ir.pairs import is_interleaving, is_read_in_pairs
-from fusetune.fusion.ir.views import is_reordering, pull_back
 from fusetune.fusion.options import FusionOptions
+from fusetune.operators import calls
+from fusetune.operators.calls import Call, Var, op_name, shape_of
+from fusetune.operators.views import is_reordering, pull_back
 
 _LONGEST_TAIL = 48
 """This bounds a kernel's code, its arguments, and the time that a group takes to grow."""

@@ -10,12 +10,12 @@ from fusetune.core.arrays import BYTES
 from fusetune.core.families.family import Anchor, Family
 from fusetune.core.view import View
 from fusetune.core.workload import Step
-from fusetune.frontends.plain_calls import as_generic
-from fusetune.fusion.ir import calls
 from fusetune.fusion.ir.anchors import recognize
-from fusetune.fusion.ir.calls import Expr, Var, shape_of
 from fusetune.fusion.ir.epilogues import to_prologue
 from fusetune.fusion.ir.graph import Graph
+from fusetune.operators import calls
+from fusetune.operators.calls import Expr, Var, shape_of
+from fusetune.operators.plain_calls import as_generic
 
 Use = tuple[Var, int]
 """A binding, and the position of one of its operands."""

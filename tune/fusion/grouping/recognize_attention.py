@@ -9,7 +9,6 @@ from functools import partial
 from math import inf, prod
 
 from fusetune.core.families.attention import Attention
-from fusetune.frontends.named_attention import NamedAttention
 from fusetune.fusion.grouping.attention_head import (
     as_batch,
     attention_head,
@@ -17,15 +16,16 @@ from fusetune.fusion.grouping.attention_head import (
     head_of_named,
 )
 from fusetune.fusion.grouping.heads import Head, Input, uses_of
-from fusetune.fusion.ir import calls
 from fusetune.fusion.ir.anchors import recognize, row_axes
-from fusetune.fusion.ir.calls import Expr, Var, is_constant, op_name, shape_of
 from fusetune.fusion.ir.epilogues import is_elementwise, to_prologue
 from fusetune.fusion.ir.fused import Refusal
 from fusetune.fusion.ir.graph import Graph
 from fusetune.fusion.ir.match import match
 from fusetune.fusion.ir.pattern import Operators, Term
-from fusetune.fusion.ir.views import is_reshape
+from fusetune.operators import calls
+from fusetune.operators.calls import Expr, Var, is_constant, op_name, shape_of
+from fusetune.operators.named_attention import NamedAttention
+from fusetune.operators.views import is_reshape
 
 _MOST_STEPS = 8
 

@@ -8,8 +8,8 @@ from fusetune.core.arrays import BYTES
 from fusetune.core.families import FAMILIES
 from fusetune.fusion.grouping.heads import Head, head_of_call
 from fusetune.fusion.ir.anchors import is_plain_average
-from fusetune.fusion.ir.calls import Var, dtype_of, op_name
 from fusetune.fusion.ir.graph import Graph
+from fusetune.operators.calls import Var, dtype_of, op_name
 
 
 def recognize_average(graph: Graph, var: Var) -> Head | None:

@@ -8,10 +8,10 @@ from fusetune.core.families.rows import Rows
 from fusetune.fusion.grouping.heads import Head, Input, head_of_call, uses_of
 from fusetune.fusion.grouping.recognize_norms import recognize_norm
 from fusetune.fusion.ir.anchors import recognize
-from fusetune.fusion.ir.calls import Expr, Var, is_constant, op_name, shape_of
 from fusetune.fusion.ir.fused import Refusal
 from fusetune.fusion.ir.graph import Graph
-from fusetune.fusion.ir.views import is_reshape
+from fusetune.operators.calls import Expr, Var, is_constant, op_name, shape_of
+from fusetune.operators.views import is_reshape
 
 
 def recognize_normed_product(graph: Graph, var: Var) -> Head | Refusal | None:

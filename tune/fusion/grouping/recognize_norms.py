@@ -9,14 +9,14 @@ from fusetune.core.families.family import Anchor
 from fusetune.core.families.rows import Rows
 from fusetune.frontends.algebra.literals import is_round
 from fusetune.fusion.grouping.heads import Head, Input, uses_of
-from fusetune.fusion.ir import calls
 from fusetune.fusion.ir.anchors import row_axes
-from fusetune.fusion.ir.calls import Expr, Var, op_name, shape_of
 from fusetune.fusion.ir.epilogues import is_elementwise
 from fusetune.fusion.ir.fused import Refusal
 from fusetune.fusion.ir.graph import Graph
 from fusetune.fusion.ir.match import match
 from fusetune.fusion.ir.pattern import Operators, Term
+from fusetune.operators import calls
+from fusetune.operators.calls import Expr, Var, op_name, shape_of
 
 _op, _x, _epsilon = Operators(), Term(), Term()
 

@@ -10,14 +10,14 @@ import tvm
 from fusetune.core.errors import UsageError
 from fusetune.core.families.family import Anchor
 from fusetune.core.families.generic import Generic
-from fusetune.frontends.plain_calls import as_generic
 from fusetune.fusion.grouping.heads import Head, Input, uses_of
-from fusetune.fusion.ir import calls
-from fusetune.fusion.ir.calls import Var
 from fusetune.fusion.ir.fused import Refusal
 from fusetune.fusion.ir.graph import Graph
 from fusetune.fusion.ir.match import match
 from fusetune.fusion.ir.pattern import ALTERNATIVES, Pattern, Term, root_of
+from fusetune.operators import calls
+from fusetune.operators.calls import Var
+from fusetune.operators.plain_calls import as_generic
 
 
 def check_pattern(pattern: Pattern) -> None:

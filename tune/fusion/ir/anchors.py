@@ -8,10 +8,10 @@ from fusetune.core import families
 from fusetune.core.arrays import BYTES
 from fusetune.core.families import rows
 from fusetune.core.families.family import Anchor, Family
-from fusetune.frontends.family_references import stated_family
-from fusetune.frontends.plain_calls import as_operator, operator_name
-from fusetune.fusion.ir.calls import Call, dtype_of, is_tensor, op_name, operands, shape_of
 from fusetune.fusion.ir.graph import Graph
+from fusetune.operators.calls import Call, dtype_of, is_tensor, op_name, operands, shape_of
+from fusetune.operators.family_references import stated_family
+from fusetune.operators.plain_calls import as_operator, operator_name
 
 
 def recognize(

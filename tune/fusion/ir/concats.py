@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from fusetune.fusion.ir import calls
-from fusetune.fusion.ir.calls import Call, Expr, op_name, shape_of
+from fusetune.operators import calls
+from fusetune.operators.calls import Call, Expr, op_name, shape_of
 
 
 def is_concat(call: Call) -> bool:

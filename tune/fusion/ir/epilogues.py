@@ -7,10 +7,10 @@ from collections.abc import Callable, Container, Iterable
 import numpy as np
 
 from fusetune.core.workload import ANCHOR, Step
-from fusetune.fusion.ir import calls
-from fusetune.fusion.ir.calls import Call, Expr, Var, dtype_of, is_scalar, op_name
 from fusetune.fusion.ir.graph import Graph
 from fusetune.fusion.ir.quantizers import QUANTIZERS, is_in_code
+from fusetune.operators import calls
+from fusetune.operators.calls import Call, Expr, Var, dtype_of, is_scalar, op_name
 
 _ARITHMETIC = frozenset(
     {"add", "subtract", "multiply", "divide", "power", "negative", "maximum", "minimum", "clip"}

@@ -15,7 +15,7 @@ from fusetune.core.state import State
 from fusetune.core.view import Shape, View
 from fusetune.core.workload import Workload
 from fusetune.fusion.ir.names import layers_of
-from fusetune.fusion.ir.views import VIEW_OPERATORS
+from fusetune.operators.views import VIEW_OPERATORS
 
 Access = tuple[int, View]
 """The number of one of a kernel's inputs or outputs, and a map that starts at its offset."""

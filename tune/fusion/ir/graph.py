@@ -15,9 +15,9 @@ from fusetune.core.errors import FusetuneError
 from fusetune.core.matrix import Matrix
 from fusetune.core.provenance import Provenance, joined_names
 from fusetune.core.quantization import Quantized
-from fusetune.frontends.family_references import stated_family
-from fusetune.frontends.named_attention import NamedAttention
-from fusetune.fusion.ir.calls import (
+from fusetune.fusion.ir.fused import Refusal
+from fusetune.fusion.ir.names import Named
+from fusetune.operators.calls import (
     Expr,
     Var,
     constant,
@@ -29,8 +29,8 @@ from fusetune.fusion.ir.calls import (
     shape_of,
     substitute,
 )
-from fusetune.fusion.ir.fused import Refusal
-from fusetune.fusion.ir.names import Named
+from fusetune.operators.family_references import stated_family
+from fusetune.operators.named_attention import NamedAttention
 
 
 @dataclass(frozen=True)

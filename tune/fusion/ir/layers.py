@@ -10,9 +10,9 @@ from fusetune.core.arrays import Array
 from fusetune.core.families import recognize
 from fusetune.core.families.family import Family
 from fusetune.core.families.integer import DEEPEST_SUM
-from fusetune.frontends.plain_calls import as_operator
-from fusetune.fusion.ir import calls
-from fusetune.fusion.ir.calls import Call, is_constant, op_name, shape_of
+from fusetune.operators import calls
+from fusetune.operators.calls import Call, is_constant, op_name, shape_of
+from fusetune.operators.plain_calls import as_operator
 
 _PRODUCTS = ("matmul", "conv1d", "conv2d", "conv3d")
 

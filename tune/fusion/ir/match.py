@@ -6,10 +6,10 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from fusetune.frontends.plain_calls import plain_attribute
-from fusetune.fusion.ir import calls
-from fusetune.fusion.ir.calls import Expr, Var
 from fusetune.fusion.ir.pattern import ALTERNATIVES, Term
+from fusetune.operators import calls
+from fusetune.operators.calls import Expr, Var
+from fusetune.operators.plain_calls import plain_attribute
 
 _COMMUTATIVE = ("add", "multiply", "maximum", "minimum")
 _NUMBER_TOLERANCE = 1e-6

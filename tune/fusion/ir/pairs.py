@@ -13,10 +13,10 @@ from tvm import relax
 
 from fusetune.core.view import View
 from fusetune.core.workload import HALVES, INTERLEAVE, Step
-from fusetune.fusion.ir import calls
-from fusetune.fusion.ir.calls import Call, Expr, Var, op_name, shape_of
 from fusetune.fusion.ir.graph import Graph
-from fusetune.fusion.ir.views import apply_view
+from fusetune.operators import calls
+from fusetune.operators.calls import Call, Expr, Var, op_name, shape_of
+from fusetune.operators.views import apply_view
 
 
 def half_columns(length: int, side: int, *, interleaved: bool) -> range:

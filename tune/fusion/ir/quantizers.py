@@ -8,9 +8,9 @@ from math import inf
 import numpy as np
 from tvm import relax
 
-from fusetune.fusion.ir import calls
-from fusetune.fusion.ir.calls import Call, Expr, dtype_of, is_constant, op_name
 from fusetune.fusion.ir.graph import Graph
+from fusetune.operators import calls
+from fusetune.operators.calls import Call, Expr, dtype_of, is_constant, op_name
 
 QUANTIZERS = ("quantize", "dequantize")
 

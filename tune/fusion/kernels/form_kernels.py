@@ -21,18 +21,18 @@ from fusetune.core.view import Shape, View
 from fusetune.core.workload import ANCHOR, Step, Workload
 from fusetune.fusion.grouping.group import Group
 from fusetune.fusion.grouping.heads import Head, Use
-from fusetune.fusion.ir import calls
-from fusetune.fusion.ir.calls import Call, Expr, Var, shape_of
 from fusetune.fusion.ir.concats import is_concat
 from fusetune.fusion.ir.epilogues import to_step
 from fusetune.fusion.ir.fused import FusedFunction, FusedGraph, Refusal, Result, Tap, Unfused
 from fusetune.fusion.ir.graph import Graph
 from fusetune.fusion.ir.pairs import pairing_step
 from fusetune.fusion.ir.quantizers import QUANTIZERS, is_in_code
-from fusetune.fusion.ir.views import apply_view, is_reordering, is_reshape, is_view, pull_back
 from fusetune.fusion.kernels.place_concats import ConcatPlan
 from fusetune.fusion.kernels.storage import Place, Storage, accesses
 from fusetune.fusion.options import FusionOptions
+from fusetune.operators import calls
+from fusetune.operators.calls import Call, Expr, Var, shape_of
+from fusetune.operators.views import apply_view, is_reordering, is_reshape, is_view, pull_back
 from fusetune.schedules.generic_body import merge_calls
 from fusetune.tir.definitions import define_operators
 

@@ -7,13 +7,13 @@ from collections.abc import Mapping
 
 from fusetune.core.view import View
 from fusetune.fusion.grouping.group import Group
-from fusetune.fusion.ir import calls
-from fusetune.fusion.ir.calls import Call, Expr, Var, shape_of
 from fusetune.fusion.ir.concats import concat_axis, is_concat, pieces_of
 from fusetune.fusion.ir.fused import Refusal
 from fusetune.fusion.ir.graph import Graph
-from fusetune.fusion.ir.views import is_reordering, pull_back, undo_reordering
 from fusetune.fusion.kernels.storage import Place, Storage
+from fusetune.operators import calls
+from fusetune.operators.calls import Call, Expr, Var, shape_of
+from fusetune.operators.views import is_reordering, pull_back, undo_reordering
 
 _MOST_OUTPUTS = 4
 """How many places a kernel writes its one result to."""

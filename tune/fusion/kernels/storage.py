@@ -15,10 +15,10 @@ from fusetune.core.operand import Operand
 from fusetune.core.provenance import Provenance
 from fusetune.core.view import View
 from fusetune.core.workload import Workload
-from fusetune.fusion.ir import calls
-from fusetune.fusion.ir.calls import Expr
 from fusetune.fusion.ir.fused import Access, FusedFunction, KernelCall, Refusal, Unfused
 from fusetune.fusion.ir.graph import Graph
+from fusetune.operators import calls
+from fusetune.operators.calls import Expr
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ constant.
 from __future__ import annotations
 
 from fusetune.core.view import View
-from fusetune.fusion.ir import calls
-from fusetune.fusion.ir.calls import Call, Expr, Var, is_constant, op_name, shape_of
 from fusetune.fusion.ir.graph import Graph, Rewriter, rewrite
-from fusetune.fusion.ir.views import apply_view, is_view
+from fusetune.operators import calls
+from fusetune.operators.calls import Call, Expr, Var, is_constant, op_name, shape_of
+from fusetune.operators.views import apply_view, is_view
 
 
 def defer_weights(graph: Graph) -> Graph:

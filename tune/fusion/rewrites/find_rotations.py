@@ -15,12 +15,12 @@ from itertools import permutations
 from math import prod
 
 from fusetune.core.view import View
-from fusetune.fusion.ir.calls import Expr, Var, op_name, shape_of
 from fusetune.fusion.ir.concats import concat_axis, is_concat, pieces_of
 from fusetune.fusion.ir.epilogues import is_elementwise
 from fusetune.fusion.ir.graph import Graph
 from fusetune.fusion.ir.pairs import half_view
-from fusetune.fusion.ir.views import is_reshape
+from fusetune.operators.calls import Expr, Var, op_name, shape_of
+from fusetune.operators.views import is_reshape
 
 _MOST_WRAPPERS = 8
 

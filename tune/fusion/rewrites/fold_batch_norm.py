@@ -9,7 +9,8 @@ import tvm
 from tvm import relax
 
 from fusetune.core.arrays import Array
-from fusetune.fusion.ir.calls import (
+from fusetune.fusion.ir.graph import Graph, Rewriter, rewrite
+from fusetune.operators.calls import (
     Expr,
     Var,
     dtype_of,
@@ -18,7 +19,6 @@ from fusetune.fusion.ir.calls import (
     shape_of,
     value_of,
 )
-from fusetune.fusion.ir.graph import Graph, Rewriter, rewrite
 
 
 def fold_batch_norm(graph: Graph, *, into_weights: bool = True) -> Graph:

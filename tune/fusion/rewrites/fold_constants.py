@@ -8,10 +8,10 @@ from tvm import relax
 
 from fusetune.core.view import View
 from fusetune.frontends.algebra.unfolded import UNFOLDED
-from fusetune.fusion.ir import calls
-from fusetune.fusion.ir.calls import Expr, Var, constant, is_constant, op_name, value_of
 from fusetune.fusion.ir.graph import Graph, Rewriter, rewrite
-from fusetune.fusion.ir.views import apply_view, is_view
+from fusetune.operators import calls
+from fusetune.operators.calls import Expr, Var, constant, is_constant, op_name, value_of
+from fusetune.operators.views import apply_view, is_view
 from fusetune.tir.definitions import define_operators
 from fusetune.tir.machine_arithmetic import with_machine_arithmetic
 

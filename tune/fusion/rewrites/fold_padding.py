@@ -5,8 +5,8 @@ from __future__ import annotations
 from tvm import relax
 
 from fusetune.fusion.ir.anchors import recognize
-from fusetune.fusion.ir.calls import Expr, Var, has_fixed_shape, op_name
 from fusetune.fusion.ir.graph import Graph, Rewriter, rewrite
+from fusetune.operators.calls import Expr, Var, has_fixed_shape, op_name
 
 
 def fold_padding(graph: Graph) -> Graph:

@@ -15,11 +15,11 @@ from functools import reduce
 
 import numpy as np
 
-from fusetune.fusion.ir import calls
-from fusetune.fusion.ir.calls import Call, Expr, Var, is_constant, op_name
 from fusetune.fusion.ir.epilogues import is_elementwise
 from fusetune.fusion.ir.graph import Graph, Rewriter, rewrite
 from fusetune.fusion.ir.quantizers import Levels
+from fusetune.operators import calls
+from fusetune.operators.calls import Call, Expr, Var, is_constant, op_name
 
 Patch = Callable[[], Expr]
 

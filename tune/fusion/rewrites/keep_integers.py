@@ -13,13 +13,13 @@ import numpy as np
 from tvm import relax
 
 from fusetune.core.arrays import BYTES
-from fusetune.fusion.ir import calls
 from fusetune.fusion.ir.anchors import is_plain_average, is_pool_of_bytes
-from fusetune.fusion.ir.calls import Call, Expr, Var, dtype_of, op_name
 from fusetune.fusion.ir.concats import is_concat
 from fusetune.fusion.ir.graph import Graph, Rewriter, rewrite
 from fusetune.fusion.ir.quantizers import Levels
-from fusetune.fusion.ir.views import is_view
+from fusetune.operators import calls
+from fusetune.operators.calls import Call, Expr, Var, dtype_of, op_name
+from fusetune.operators.views import is_view
 
 
 def keep_integers(graph: Graph) -> Graph:

@@ -8,11 +8,11 @@ import numpy as np
 
 from fusetune.core.arrays import Array
 from fusetune.core.quantization import Quantized
-from fusetune.fusion.ir import calls
 from fusetune.fusion.ir.anchors import recognize
-from fusetune.fusion.ir.calls import Expr, Var, is_constant, op_name, shape_of, value_of
 from fusetune.fusion.ir.epilogues import compares, is_elementwise
 from fusetune.fusion.ir.graph import Graph, Rewriter
+from fusetune.operators import calls
+from fusetune.operators.calls import Expr, Var, is_constant, op_name, shape_of, value_of
 
 
 @dataclass(frozen=True)

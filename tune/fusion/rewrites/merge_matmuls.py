@@ -11,12 +11,12 @@ from tvm import relax
 
 from fusetune.core.matrix import Matrix
 from fusetune.core.quantization import Quantized
-from fusetune.fusion.ir import calls
-from fusetune.fusion.ir.calls import Expr, Var, is_constant, op_name, shape_of, value_of
 from fusetune.fusion.ir.epilogues import is_elementwise, to_step
 from fusetune.fusion.ir.fused import Refusal
 from fusetune.fusion.ir.graph import Graph, Rewriter, rewrite
-from fusetune.fusion.ir.views import is_reordering
+from fusetune.operators import calls
+from fusetune.operators.calls import Expr, Var, is_constant, op_name, shape_of, value_of
+from fusetune.operators.views import is_reordering
 
 _MOST_STEPS = 8
 """How far to follow a layer's result, to see what becomes of it."""

@@ -16,11 +16,11 @@ from tvm import relax
 from fusetune.core.arrays import BYTES, Array
 from fusetune.core.families.integer import in_integers
 from fusetune.core.quantization import in_bytes
-from fusetune.frontends.family_references import stating
-from fusetune.fusion.ir import calls
-from fusetune.fusion.ir.calls import Call, Expr, Var, dtype_of, is_constant, op_name, shape_of
 from fusetune.fusion.ir.graph import Graph, Rewriter, rewrite
 from fusetune.fusion.ir.layers import Layer
+from fusetune.operators import calls
+from fusetune.operators.calls import Call, Expr, Var, dtype_of, is_constant, op_name, shape_of
+from fusetune.operators.family_references import stating
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ from tvm import relax, te, tirx
 from fusetune.core.families.packed import PackedMatmul
 from fusetune.core.matrix import Matrix
 from fusetune.core.words import PANEL
-from fusetune.frontends.family_references import stating
-from fusetune.fusion.ir.calls import Call, Expr, Var, op_name
 from fusetune.fusion.ir.graph import Graph, Rewriter, rewrite
+from fusetune.operators.calls import Call, Expr, Var, op_name
+from fusetune.operators.family_references import stating
 from fusetune.schedules.words import weight_at
 
 _LOOK_UP = "look_up_packed"

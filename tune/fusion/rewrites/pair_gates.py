@@ -11,11 +11,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from fusetune.fusion.ir.calls import Expr, Var, is_constant, op_name, shape_of
 from fusetune.fusion.ir.epilogues import compares, is_elementwise
 from fusetune.fusion.ir.graph import Graph, Rewriter, rewrite
 from fusetune.fusion.ir.pairs import half_of, is_read_in_pairs, side_of
 from fusetune.fusion.rewrites.linear_layers import linear_layers
+from fusetune.operators.calls import Expr, Var, is_constant, op_name, shape_of
 
 _MOST_STEPS = 24
 """Between the halves and where they meet."""

@@ -20,16 +20,16 @@ from tvm import relax
 
 from fusetune.core.arrays import Array
 from fusetune.core.view import View
-from fusetune.frontends.family_references import stated_family
-from fusetune.frontends.named_attention import NamedAttention
-from fusetune.fusion.ir import calls
-from fusetune.fusion.ir.calls import Expr, Var, is_constant, op_name, shape_of, value_of
 from fusetune.fusion.ir.fused import Refusal
 from fusetune.fusion.ir.graph import Graph, Rewriter, rewrite
 from fusetune.fusion.ir.pairs import half_columns, half_of
-from fusetune.fusion.ir.views import apply_view, is_view
 from fusetune.fusion.rewrites.find_rotations import Rotation, Views, find_rotation
 from fusetune.fusion.rewrites.linear_layers import Linear, linear_layers
+from fusetune.operators import calls
+from fusetune.operators.calls import Expr, Var, is_constant, op_name, shape_of, value_of
+from fusetune.operators.family_references import stated_family
+from fusetune.operators.named_attention import NamedAttention
+from fusetune.operators.views import apply_view, is_view
 
 _MOST_DEPTH = 8
 """How many views of a table are compared."""

@@ -6,11 +6,11 @@ import math
 
 from tvm import relax
 
-from fusetune.fusion.ir.calls import Expr, Var, op_name, shape_of
 from fusetune.fusion.ir.epilogues import is_elementwise
 from fusetune.fusion.ir.graph import Graph, Rewriter, rewrite
 from fusetune.fusion.ir.match import match
 from fusetune.fusion.ir.pattern import Operators, Term
+from fusetune.operators.calls import Expr, Var, op_name, shape_of
 
 _op, _x = Operators(), Term()
 

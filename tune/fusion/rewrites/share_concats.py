@@ -7,10 +7,10 @@ from __future__ import annotations
 
 from tvm import relax
 
-from fusetune.fusion.ir import calls
-from fusetune.fusion.ir.calls import Expr, Var
 from fusetune.fusion.ir.concats import concat_axis, is_concat
 from fusetune.fusion.ir.graph import Graph, Rewriter, rewrite
+from fusetune.operators import calls
+from fusetune.operators.calls import Expr, Var
 
 
 def share_concats(graph: Graph) -> Graph:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import numpy as np
 from tvm import relax
 
-from fusetune.fusion.ir import calls
-from fusetune.fusion.ir.calls import Call, Expr, Var, is_constant, op_name, shape_of, value_of
 from fusetune.fusion.ir.epilogues import is_elementwise
 from fusetune.fusion.ir.graph import Graph, Rewriter, rewrite
-from fusetune.fusion.ir.views import is_reshape
+from fusetune.operators import calls
+from fusetune.operators.calls import Call, Expr, Var, is_constant, op_name, shape_of, value_of
+from fusetune.operators.views import is_reshape
 
 
 def simplify(graph: Graph) -> Graph:

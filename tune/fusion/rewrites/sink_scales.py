@@ -9,12 +9,12 @@ from dataclasses import replace
 
 from tvm import relax
 
-from fusetune.frontends.named_attention import NamedAttention, ScoreStep
-from fusetune.fusion.ir import calls
-from fusetune.fusion.ir.calls import Expr, Var, is_scalar, op_name, shape_of
 from fusetune.fusion.ir.epilogues import is_elementwise
 from fusetune.fusion.ir.graph import Graph, Rewriter, rewrite
-from fusetune.fusion.ir.views import is_view
+from fusetune.operators import calls
+from fusetune.operators.calls import Expr, Var, is_scalar, op_name, shape_of
+from fusetune.operators.named_attention import NamedAttention, ScoreStep
+from fusetune.operators.views import is_view
 
 _MOST_VIEWS = 8
 _FACTORS = 2**-10, 2**10

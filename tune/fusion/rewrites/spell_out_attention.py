@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from fusetune.core.families import Attention
-from fusetune.frontends.named_attention import NamedAttention
-from fusetune.fusion.ir.calls import Expr, Var, shape_of
 from fusetune.fusion.ir.graph import Graph, Rewriter, rewrite
 from fusetune.fusion.options import FusionOptions
+from fusetune.operators.calls import Expr, Var, shape_of
+from fusetune.operators.named_attention import NamedAttention
 
 
 def spell_out_attention(graph: Graph, options: FusionOptions) -> Graph:

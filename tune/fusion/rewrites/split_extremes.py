@@ -9,8 +9,8 @@ from __future__ import annotations
 from tvm import relax
 
 from fusetune.fusion.ir.anchors import row_axes
-from fusetune.fusion.ir.calls import Call, Expr, Var, dtype_of, op_name, shape_of
 from fusetune.fusion.ir.graph import Graph, Rewriter, rewrite
+from fusetune.operators.calls import Call, Expr, Var, dtype_of, op_name, shape_of
 
 
 def split_extremes(graph: Graph) -> Graph:

@@ -10,10 +10,10 @@ from dataclasses import replace
 
 from tvm import relax
 
-from fusetune.frontends.named_attention import NamedAttention, ScoreStep
-from fusetune.fusion.ir.calls import Expr, Var, is_constant, is_scalar, op_name, shape_of, value_of
 from fusetune.fusion.ir.epilogues import is_elementwise
 from fusetune.fusion.ir.graph import Graph, Rewriter, rewrite
+from fusetune.operators.calls import Expr, Var, is_constant, is_scalar, op_name, shape_of, value_of
+from fusetune.operators.named_attention import NamedAttention, ScoreStep
 
 
 def split_masks(graph: Graph) -> Graph:

@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from tvm import relax
 
 from fusetune.core.arrays import BYTES
-from fusetune.fusion.ir import calls
-from fusetune.fusion.ir.calls import Call, Expr, Var, is_tensor, shape_of
 from fusetune.fusion.ir.concats import concat_axis, is_concat, pieces_of
 from fusetune.fusion.ir.epilogues import is_elementwise
 from fusetune.fusion.ir.graph import Graph, Rewriter, rewrite
-from fusetune.fusion.ir.views import is_reordering
+from fusetune.operators import calls
+from fusetune.operators.calls import Call, Expr, Var, is_tensor, shape_of
+from fusetune.operators.views import is_reordering
 
 # Each piece gets its own copy of the code.
 _MOST_PIECES, _MOST_DEPTH = 16, 4

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field, replace
 from tvm import relax
 
 from fusetune.frontends.algebra import bfloat16
-from fusetune.frontends.plain_calls import operator_name
-from fusetune.fusion.ir.calls import Expr, dtype_of, op_name, shape_of
 from fusetune.fusion.ir.graph import Graph, rewrite
+from fusetune.operators.calls import Expr, dtype_of, op_name, shape_of
+from fusetune.operators.plain_calls import operator_name
 
 _CASTS_OF_BITS = {
     bfloat16.WIDENING: ("bfloat16", "float32"),

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from tvm import relax
 
-from fusetune.fusion.ir.calls import Expr, Var, dtype_of, has_fixed_shape, op_name, shape_of
 from fusetune.fusion.ir.graph import Graph, Rewriter, rewrite
+from fusetune.operators.calls import Expr, Var, dtype_of, has_fixed_shape, op_name, shape_of
 
 # The coordinates and roundings under which output i reads input i // factor.
 _CENTRED = ("", "round", "round_prefer_floor", "round_prefer_ceil")

@@ -10,7 +10,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils import _pytree as pytree
 
-from fusetune.frontends.size_regions import Region
+from fusetune.core.region import Region
 from fusetune.frontends.torch.size_expressions import SYMBOLIC, Expressions
 from fusetune.integrations.torch_compile.cuts import example
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fusetune.core.view import View
-from fusetune.fusion.ir.calls import Call, op_name, shape_of
+from fusetune.operators.calls import Call, op_name, shape_of
 
 _RESHAPES = {"reshape", "flatten", "batch_flatten", "squeeze", "expand_dims"}
 VIEW_OPERATORS = _RESHAPES | {"permute_dims", "broadcast_to", "strided_slice", "flip"}

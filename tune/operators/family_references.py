@@ -12,7 +12,7 @@ from tvm import relax
 
 from fusetune.core.families import family_from_json, may_recognize, recognize
 from fusetune.core.families.family import Family
-from fusetune.frontends.plain_calls import as_operator, operator_name, tensors_of
+from fusetune.operators.plain_calls import as_operator, operator_name, tensors_of
 
 _FUNCTION = "fusetune.family_reference"
 

@@ -1,0 +1,1 @@
+"""Calls of Relax, as both the frontends and fusion read and write them."""
