@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Protocol
 
 import tvm
@@ -11,7 +12,7 @@ import tvm
 from fusetune.core.arrays import Array
 from fusetune.core.manifest import Decoder, TensorSpec
 from fusetune.core.quantization import Quantization
-from fusetune.core.region import Region
+from fusetune.core.size import at
 from fusetune.frontends.algebra.graph import Traced
 from fusetune.frontends.sizes import Sizing
 from fusetune.frontends.steering import SteeredReference
@@ -41,11 +42,11 @@ class NamedReference:
 class Model:
     """A network at one set of sizes, whose outputs are named `output_names`.
 
+    If its sizing has ranges, `traced` holds for all their sizes, and so do the references.
+
     `reweighted` imports it again at all its sizes, with other values for some of its weights.
     `unrounded` computes a model of half precision in float32.
-
-    If its sizing has ranges, `resized` imports it at another sizing. `follow_sizes` goes through
-    its source's own sizes and branches with a region of those ranges, if the source has any.
+    `resized` imports it at another sizing.
     """
 
     traced: Traced
@@ -56,9 +57,6 @@ class Model:
     reweighted: Callable[[Mapping[str, Array]], list[Model]] | None = None
     unrounded: Compute | None = None
     resized: Callable[[Sizing], Model] | None = None
-    follow_sizes: Callable[[Region], None] | None = None
-    has_fixed_reference: bool = False
-    """Whether its reference takes only these very sizes."""
     steered: SteeredReference | None = None
     """The reference again, if the model has quantisers. It names them as `traced.taps` does."""
     exact: Compute | None = None
@@ -70,28 +68,16 @@ class Model:
     """Imports it again with rounded weights, if its frontend can do that without a copy of them."""
 
     def at(self, sizes: Mapping[str, int]) -> Model:
-        if (sizing := self.sizing.at(sizes)).sizes == self.sizing.sizes:
-            return self
-        assert self.resized is not None
-        sized = self.resized(sizing)
-        return replace(sized, sizing=sizing, notes=self.notes, reweighted=self.reweighted)
-
-    def to_check_at(self, sizes: Mapping[str, int]) -> Model:
-        """Like `at`, where only the inputs and the reference are needed."""
-        if self.has_fixed_reference:
-            return self.at(sizes)
-        sizing = self.sizing.at(sizes)
-        pairs = zip(self.inputs, sizing.inputs, strict=True)
-        inputs = tuple(replace(own, shape=other.shape) for own, other in pairs)
-        return replace(self, sizing=sizing, traced=replace(self.traced, inputs=inputs))
+        """Return it at other sizes within its ranges."""
+        return replace(self, sizing=self.sizing.at(sizes))
 
     @property
     def module(self) -> tvm.IRModule:
         return self.traced.module
 
-    @property
+    @cached_property
     def inputs(self) -> tuple[TensorSpec, ...]:
-        return self.traced.inputs
+        return at(self.traced.inputs, self.sizing.sizes)
 
 
 def numbered_outputs(count: int) -> tuple[str, ...]:

@@ -17,7 +17,6 @@ from fusetune.core.errors import FusetuneError
 from fusetune.core.matrix import Matrix, Rounded
 from fusetune.core.provenance import Provenance
 from fusetune.core.quantization import NothingToQuantizeError, Quantization, Quantized
-from fusetune.core.region import Region
 from fusetune.core.view import Shape
 from fusetune.core.words import FORMS
 from fusetune.frontends.algebra.trace import Layer
@@ -47,7 +46,7 @@ _Stated = Mapping[_Kind, Mapping[object, _Stored]]
 def quantize(models: Sequence[Model], how: Quantization) -> list[Model]:
     """Return one model's sizes and regions again, with quantised weights."""
     if models[0].stored_as:
-        return _sized_like(models, models[0].stored_as(how))
+        return models[0].stored_as(how)
     if models[0].traced.widened:
         raise FusetuneError("--quantize needs a model in float32; convert this one from float16")
     changed: dict[str, Array] = {}
@@ -70,23 +69,8 @@ def quantize(models: Sequence[Model], how: Quantization) -> list[Model]:
     notes, layers = models[0].notes, models[0].traced.layers
     if how.stored != "int8" and (count := sum(each.array.ndim > 2 for each in layers)):
         notes += (f"{count} convolution(s) keep float32 weights; only int8 is for those",)
-    rounded = _sized_like(models, models[0].reweighted(changed))
+    rounded = models[0].reweighted(changed)
     return [replace(_with_integers(each, how, stated), notes=notes) for each in rounded]
-
-
-def _sized_like(models: Sequence[Model], imported: Sequence[Model]) -> list[Model]:
-    """An import gives one for each set of listed sizes, and knows no regions."""
-
-    def again(sizing: Sizing) -> Model:
-        whole = {each.name for each in sizing.whole}
-        listed = {(name, size) for name, size in sizing.sizes.items() if name not in whole}
-        own = next(each for each in reversed(imported) if listed <= each.sizing.sizes.items())
-        # A source learns which of its traces serve a region only as it is followed.
-        if sizing.ranges and own.follow_sizes:
-            own.follow_sizes(Region(sizing.region or sizing.ranges))
-        return replace(own.at(sizing.sizes), sizing=sizing)
-
-    return [again(each.sizing) for each in models]
 
 
 def _kind(layer: Layer, name: str) -> _Kind:
@@ -127,10 +111,11 @@ def _with_integers(model: Model, how: Quantization, stated: _Stated) -> Model:
                 break
 
     def resized(sizing: Sizing) -> Model:
-        return _with_integers(model.at(sizing.sizes), how, stated)
+        assert model.resized is not None
+        return _with_integers(model.resized(sizing), how, stated)
 
     traced = replace(model.traced, provenance=provenance)
-    return replace(model, traced=traced, resized=resized if model.resized else None)
+    return replace(model, traced=traced, resized=resized)
 
 
 def _owner(view: Array, weights: Mapping[str, Array]) -> str | None:

@@ -68,6 +68,11 @@ class Sizing:
         """What it takes of each range of the `whole`, if it has one."""
         return region_of(self.whole, self.ranges, self.sizes)
 
+    @property
+    def box(self) -> tuple[Range, ...]:
+        """Its region, or else its ranges."""
+        return self.region or self.ranges
+
     def fitted(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
         """Cut or repeat some of the inputs until they have these sizes."""
         shapes = {spec.name: spec.shape for spec in self.inputs}
@@ -88,14 +93,22 @@ class Sizing:
     def at(self, sizes: Mapping[str, int]) -> Sizing:
         return replace(self, sizes={**self.sizes, **sizes})
 
-    def sizes_of_examples(self, ranges: Sequence[Range]) -> list[dict[str, int]]:
-        """Return the one choice within `ranges` that the user's values fit, or none."""
-        shown = {
+    def fixed_at(self, sizes: Mapping[str, int]) -> Sizing:
+        return replace(self.at(sizes), ranges=(), whole=())
+
+    def sizes_of(self, inputs: Mapping[str, Array]) -> dict[str, int]:
+        """Return those that some of the inputs show."""
+        return {
             name: length
             for each in self.declared
-            if each.name in self.given
-            for name, length in zip(each.shape or (), self.given[each.name].shape, strict=False)
+            if each.name in inputs
+            for name, length in zip(each.shape or (), inputs[each.name].shape, strict=False)
+            if isinstance(name, str)
         }
+
+    def sizes_of_examples(self, ranges: Sequence[Range]) -> list[dict[str, int]]:
+        """Return the one choice within `ranges` that the user's values fit, or none."""
+        shown = self.sizes_of(self.given)
         sizes = {each.name: shown.get(each.name, each.low) for each in ranges}
         return [sizes] if is_inside(sizes, ranges) and self.at(sizes).examples else []
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from tvm import relax
 
 from fusetune.core.arrays import Array, aligned, as_stored, from_stored
 from fusetune.frontends.algebra.graph import Traced
+from fusetune.frontends.sizes import Sizing
 from fusetune.frontends.wide_sums import with_wide_sums
 from fusetune.operators.family_references import with_family_references
 from fusetune.tir.definitions import define_operators
@@ -62,20 +63,22 @@ def _arrays(result: Any) -> list[Array]:
 class UnscheduledReference:
     name = "the unfused, unscheduled build"
 
-    def __init__(self, module: tvm.IRModule, inputs: Sequence[str], traced: Traced) -> None:
-        """`traced` tells of the outputs of `module`."""
-        self._module, self._inputs = module, inputs
-        self._dtypes = [each.dtype for each in traced.forms]
+    def __init__(
+        self, module: Callable[[Mapping[str, int]], tvm.IRModule], sizing: Sizing, traced: Traced
+    ) -> None:
+        """`module` gives the model at some sizes, and `traced` tells of its outputs."""
+        self._sizing, self._dtypes = sizing, [each.dtype for each in traced.forms]
+        self._module = lru_cache(1)(lambda sizes: module(dict(sizes)))
+        self._run = lru_cache(1)(lambda sizes: run_unscheduled(self._module(sizes)))
 
-    @cached_property
-    def _run(self) -> Callable[[Sequence[Array]], list[Array]]:
-        return run_unscheduled(self._module)
+    def _sizes(self, inputs: Mapping[str, Array]) -> tuple[tuple[str, int], ...]:
+        return tuple(self._sizing.sizes_of(inputs).items())
 
     def __call__(self, inputs: Mapping[str, Array]) -> list[Array]:
-        results = self._run([as_stored(inputs[name]) for name in self._inputs])
-        return list(map(from_stored, results, self._dtypes))
+        arrays = [as_stored(inputs[each.name]) for each in self._sizing.declared]
+        return list(map(from_stored, self._run(self._sizes(inputs))(arrays), self._dtypes))
 
     def exact(self, inputs: Mapping[str, Array]) -> list[Array]:
-        wide = _in_float64(self._module)
-        params = zip(self._inputs, wide["main"].params, strict=True)
-        return run_unscheduled(wide)([inputs[name].astype(str(p.ty.dtype)) for name, p in params])
+        wide = _in_float64(self._module(self._sizes(inputs)))
+        params = zip(self._sizing.declared, wide["main"].params, strict=True)
+        return run_unscheduled(wide)([inputs[x.name].astype(str(p.ty.dtype)) for x, p in params])

@@ -11,9 +11,7 @@ from functools import partial
 
 from tvm import tirx
 
-from fusetune.core.size import Scale
 from fusetune.core.workload import ANCHOR, HALVES, INTERLEAVE, Step
-from fusetune.schedules.statements import scaled
 from fusetune.schedules.vectors import Expr, Let, clamped, converted, number, splat
 
 _REQUANTIZE = "quantize and dequantize"
@@ -107,11 +105,9 @@ def _operators(let: Let, functions: Functions) -> dict[str, Callable[..., Expr]]
     }
 
 
-def _literal(text: str | Scale, step: Step, like: Expr) -> Expr:
+def _literal(text: str, step: Step, like: Expr) -> Expr:
     """TVM folds `x * 0` and `0 / x` to 0, and refuses `x / 0`. So arithmetic gets a zero that it
     cannot see: the bits of -0, since it takes those of +0 for a null pointer."""
-    if isinstance(text, Scale):
-        return splat(scaled(text), like.ty.dtype.lanes)
     if (value := float(text)) or step.op not in (
         "add",
         "subtract",

@@ -6,15 +6,18 @@ from functools import partial
 from typing import Any
 
 import tvm
-import tvm_ffi
 from tvm import relax, te
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as tir
 
+from fusetune.core.region import current
+from fusetune.core.size import most
 from fusetune.core.view import View, axis_length
 from fusetune.core.workload import Workload
+from fusetune.operators.kernels import call_kernel
 from fusetune.schedules.elementwise import LIBRARY, apply_steps
 from fusetune.schedules.statements import parameter
+from fusetune.tir.sizes import tensor_type, variable, with_plain_buffers
 from fusetune.tir.wide_indices import with_wide_indices
 
 
@@ -35,16 +38,7 @@ def merge_calls(module: tvm.IRModule) -> tvm.tirx.PrimFunc:
     # FuseTIR drops the parameters that are never read, which would shift the others.
     if len(function.params) != len(params) + results:
         raise ValueError("its definition ignores an operand")
-    return _with_plain_buffers(function)
-
-
-def _with_plain_buffers(function: tvm.tirx.PrimFunc) -> tvm.tirx.PrimFunc:
-    """Scans and sorts spell out a layout or an alignment, and FuseTIR would not join them."""
-    plain = {
-        param: tvm.tirx.decl_buffer(list(param.ty.shape), param.ty.dtype, param.name, layout=None)
-        for param in function.params
-    }
-    return tvm_ffi.structural_map(function, (tvm.ir.Var, lambda var: plain.get(var, var)))
+    return with_plain_buffers(function)
 
 
 def with_maps(workload: Workload, body: tvm.tirx.PrimFunc) -> tvm.tirx.PrimFunc:
@@ -54,7 +48,7 @@ def with_maps(workload: Workload, body: tvm.tirx.PrimFunc) -> tvm.tirx.PrimFunc:
     """
     builder = relax.BlockBuilder()
     params = [
-        relax.Var(f"input{i}", relax.TensorType([operand.size], operand.dtype))
+        relax.Var(f"input{i}", tensor_type([operand.size], operand.dtype))
         for i, operand in enumerate(workload.inputs)
     ]
     # These differ from the workload's where a float32 tensor is stored in float16.
@@ -62,16 +56,20 @@ def with_maps(workload: Workload, body: tvm.tirx.PrimFunc) -> tvm.tirx.PrimFunc:
     with builder.function("main", params):
         with builder.dataflow():
             reads = [
-                builder.emit_te(partial(_read, o.view, dtype), param, primfunc_name_hint="read")
+                builder.emit(
+                    call_kernel(builder, "read", partial(_read, o.view, dtype), [param], {})
+                )
                 for param, o, dtype in zip(params, workload.operands, dtypes, strict=False)
             ]
             results = zip(workload.outputs, dtypes[count:], strict=True)
-            types = [relax.TensorType(list(out.shape), dtype) for out, dtype in results]
-            anchor = builder.add_func(with_wide_indices(_with_plain_buffers(body)), "anchor")
+            types = [tensor_type(out.shape, dtype) for out, dtype in results]
+            anchor = builder.add_func(with_wide_indices(with_plain_buffers(body)), "anchor")
             result = builder.emit(relax.call_tir(anchor, reads, types))
             if len(types) == 1:
-                write = builder.add_func(_writer(workload, dtypes[count]), "write")
-                flat = relax.TensorType([workload.output.size], workload.output.dtype)
+                write = builder.add_func(
+                    with_plain_buffers(_writer(workload, dtypes[count])), "write"
+                )
+                flat = tensor_type([workload.output.size], workload.output.dtype)
                 result = builder.emit(relax.call_tir(write, [result, *params[count:]], flat))
             result = builder.emit_output(result)
         builder.emit_func_output(result)
@@ -79,7 +77,7 @@ def with_maps(workload: Workload, body: tvm.tirx.PrimFunc) -> tvm.tirx.PrimFunc:
 
 
 def _sizes(shape: Sequence[int]) -> list[Any]:
-    return [tvm.tirx.IntImm("int64", size) for size in shape]
+    return [variable(current().length(size)) for size in shape]
 
 
 def _read(view: View, dtype: str, flat: te.Tensor) -> te.Tensor:
@@ -95,7 +93,7 @@ def _writer(workload: Workload, dtype: str) -> tvm.tirx.PrimFunc:
         for axis, each in enumerate(workload.output.view.axes)
         for position, (extent, stride) in enumerate(each)
     ]
-    factors.sort(reverse=True)
+    factors.sort(key=lambda factor: list(map(most, factor)), reverse=True)
 
     with IRBuilder() as builder, tir.prim_func(s_tir=True, private=True):
         anchor = tir.arg("anchor", tir.buffer(_sizes(workload.output.shape), dtype, layout=None))
@@ -106,7 +104,7 @@ def _writer(workload: Workload, dtype: str) -> tvm.tirx.PrimFunc:
             nest.enter_context(tir.sblock("write"))
             axes = list(map(tir.axis.spatial, extents, loops))
             indices = _sizes([0] * len(workload.output.shape))
-            position = tvm.tirx.IntImm("int64", workload.output.view.offset)
+            position = variable(workload.output.view.offset)
             for loop, (stride, _, axis, weight) in zip(axes, factors, strict=False):
                 indices[axis], position = indices[axis] + loop * weight, position + loop * stride
             loads = [

@@ -12,13 +12,14 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from fusetune.core.size import LIVE, Range
+from fusetune.core.size import LIVE, Range, live
 from fusetune.core.workload import Workload
 from fusetune.schedules.from_body import FromBody
 from fusetune.schedules.generic_blocks import USUAL_SIZES
 from fusetune.schedules.statements import Expr
 from fusetune.schedules.template import Schedule, Template
 from fusetune.tir.search import nodes
+from fusetune.tir.sizes import substituted
 
 _ARITHMETIC = {
     tirx.Add: operator.add,
@@ -47,6 +48,12 @@ def sized(ranges: Sequence[Range], dtype: str) -> Iterator[list[Expr]]:
         yield list(variables.values())
     finally:
         LIVE.reset(token)
+
+
+def taking_sizes(function: tirx.PrimFunc, ranges: Sequence[Range]) -> tirx.PrimFunc:
+    """Have a function compute the variables of its sizes from an argument for each range."""
+    with sized(ranges, "int64") as variables:
+        return with_sizes(substituted(function, live), variables)
 
 
 def with_sizes(function: tirx.PrimFunc, variables: Sequence[Expr]) -> tirx.PrimFunc:

@@ -13,7 +13,7 @@ from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as tir
 
-from fusetune.core.size import Scale, Size, live
+from fusetune.core.size import Size, live
 
 Index = Any
 Expr = Any
@@ -34,12 +34,6 @@ def wide(value: Index) -> Expr:
 
 def as_float(count: Index) -> Expr | float:
     return float(count) if isinstance(count, int) else live(count).astype("float32")
-
-
-def scaled(scale: Scale, dtype: str = "float32") -> Expr:
-    size, factor = wide(scale.size).astype(dtype), tirx.const(scale.factor, dtype)
-    root = size if abs(scale.power) == 1 else tirx.sqrt(size)
-    return factor * root if scale.power > 0 else factor / root
 
 
 def known_or(count: Index, otherwise: int) -> int:

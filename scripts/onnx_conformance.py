@@ -7,6 +7,7 @@ be, with the operands that decide shapes made constant. It exits with 1 if any m
 from __future__ import annotations
 
 import argparse
+import copy
 import json
 import sys
 import tempfile
@@ -14,7 +15,8 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
@@ -26,6 +28,8 @@ from onnx import numpy_helper
 import fusetune
 from fusetune.core.arrays import Array
 from fusetune.core.host import physical_cores
+from fusetune.frontends.onnx.reference import OnnxReference
+from harness.stretching import ENDS, Stretched, stretched
 
 COMMON = """
     Abs Add And ArgMax ArgMin Attention AveragePool BatchNormalization Cast Ceil Clip Concat
@@ -64,6 +68,7 @@ class Case:
     inputs: dict[str, Array]
     expected: list[Array]
     rtol: float
+    dim: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -112,11 +117,38 @@ def cases(operators: Sequence[str]) -> Iterator[Case]:
         )
 
 
-def run(case: Case) -> Result:
+def _over_a_range(case: Case, end: str) -> Case | None:
+    """Return it at a larger size, with what ONNX Runtime gives there."""
+
+    def with_names(own: Stretched) -> onnx.ModelProto:
+        model = copy.deepcopy(case.model)
+        for value in (each for each in model.graph.input if each.name in case.inputs):
+            named = onnx.helper.make_tensor_type_proto(
+                value.type.tensor_type.elem_type, own.shape(value.name)
+            )
+            value.type.CopyFrom(named)
+        for value in model.graph.output:
+            value.type.tensor_type.ClearField("shape")
+        return model
+
+    def reference(own: Stretched, further: int) -> list[Array]:
+        return list(OnnxReference(with_names(own), None)(own.at(further)))
+
+    if (own := stretched(case.inputs, end, reference)) is None:
+        return None
+    return replace(
+        case, model=with_names(own), inputs=own.at(5), expected=reference(own, 5), dim=[own.dim]
+    )
+
+
+def run(case: Case, end: str | None = None) -> Result:
+    case = (end and _over_a_range(case, end)) or case
     try:
         with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
             (log := Path(folder, "empty.jsonl")).touch()
-            module = fusetune.build(case.model, case.inputs, target="cpu", threads=1, log=log)
+            module = fusetune.build(
+                case.model, case.inputs, dim=case.dim, threads=1, log=log, target="cpu"
+            )
             outputs = module.run(case.inputs)
     except fusetune.FusetuneError as error:
         outcome = "caught" if "disagrees with" in str(error) else "refused"
@@ -173,9 +205,13 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("operators", nargs="*", metavar="OPERATOR", help="by default, all")
     parser.add_argument("--json", action="store_true", help="print each test's outcome instead")
+    parser.add_argument("--range", choices=ENDS, help="make a range of one length of each test")
+    parser.add_argument("--every", type=int, default=1, metavar="N", help="take every Nth test")
     options = parser.parse_args()
     with ProcessPoolExecutor(physical_cores(), get_context("spawn")) as pool:
-        results = list(pool.map(run, cases(options.operators)))
+        results = list(
+            pool.map(partial(run, end=options.range), [*cases(options.operators)][:: options.every])
+        )
     if not results:
         parser.error(f"the onnx package has no such tests for {', '.join(options.operators)}")
     print(json.dumps(list(map(asdict, results)), indent=1) if options.json else table(results))

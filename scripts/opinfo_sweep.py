@@ -39,6 +39,7 @@ from harness.opinfo_cases import (
     choose_samples,
     operators,
 )
+from harness.stretching import ENDS, Stretched, stretched
 
 _RTOL, _ATOL = 1e-3, 1e-4
 _MOST_SECONDS = 600
@@ -101,6 +102,26 @@ def _build(model: Calls, kind: str, log: Path) -> Verdict:
     return _against_eager(list(outputs.values()), model, lambda inputs: model(*inputs))
 
 
+def _build_over_a_range(end: str, model: Calls, kind: str, log: Path) -> Verdict:
+    def tensors(own: Stretched, further: int) -> list[torch.Tensor]:
+        return [torch.tensor(each) for each in own.at(further).values()]
+
+    inputs = {f"tensors_{i}": each.numpy() for i, each in enumerate(model.examples())}
+    if (own := stretched(inputs, end, lambda *at: model(*tensors(*at)))) is None:
+        return "passed", "it has no length that can vary"
+    shapes = [
+        f"{name}={','.join(map(str, own.shape(name)))}" for name in inputs if inputs[name].ndim
+    ]
+    try:
+        module = fusetune.build(
+            model, model.examples(), input=shapes, dim=own.dim, target="cpu", threads=1, log=log
+        )
+        outputs = module.run(dict(zip(inputs, tensors(own, 5), strict=True)))
+    except fusetune.FusetuneError as error:
+        return "caught" if "disagrees with" in str(error) else "refused", str(error)
+    return _compare(list(outputs.values()), model(*tensors(own, 5)))
+
+
 def _compile(model: Calls, kind: str, log: Path) -> Verdict:
     """What a call leaves in its inputs is compared too. Of random results, only the shapes are."""
     torch.compiler.reset()
@@ -116,7 +137,7 @@ def _compile(model: Calls, kind: str, log: Path) -> Verdict:
     return ("helped", said[0]) if said and verdict[0] == "passed" else verdict
 
 
-def judge(name: str, *, count: int, through_compile: bool) -> Result:
+def judge(name: str, *, count: int, through_compile: bool, end: str | None = None) -> Result:
     logging.disable(logging.ERROR)
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
@@ -130,6 +151,8 @@ def judge(name: str, *, count: int, through_compile: bool) -> Result:
 
             def attempt(model: Calls) -> Verdict:
                 try:
+                    if end:
+                        return _build_over_a_range(end, model, kind, log)
                     return (_compile if through_compile else _build)(model, kind, log)
                 except Exception as error:
                     return "crashed", repr(error)[:2000]
@@ -190,6 +213,7 @@ def main() -> int:
     parser.add_argument("--every", type=int, default=1, metavar="N", help="take every Nth operator")
     parser.add_argument("--start", type=int, default=0, metavar="N", help="skip the first N")
     parser.add_argument("--compile", action="store_true", help="go through torch.compile")
+    parser.add_argument("--range", choices=ENDS, help="make a range of one length of each model")
     parser.add_argument("--workers", type=int, default=physical_cores(), metavar="N")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write each outcome there too")
     options = parser.parse_args()
@@ -199,7 +223,8 @@ def main() -> int:
     names = [name for name in operators() if any(fnmatchcase(name, each) for each in patterns)]
     if not (names := names[options.start :: options.every]):
         parser.error(f"torch has no samples in float32 for {', '.join(patterns)}")
-    run, left = partial(judge, count=options.samples, through_compile=options.compile), iter(names)
+    run = partial(judge, count=options.samples, through_compile=options.compile, end=options.range)
+    left = iter(names)
     with ThreadPoolExecutor(options.workers) as threads:
         shares = list(threads.map(partial(_in_a_worker, run), [left] * options.workers))
     results = [each for share in shares for each in share]

@@ -16,7 +16,7 @@ def relu(x: Tensor) -> Tensor:
 
 
 def leaky_relu(x: Tensor, slope: Tensor | float) -> Tensor:
-    if isinstance(slope, Tensor) or x.array is not None:
+    if isinstance(slope, Tensor) or x.table is not None:
         return relu(x) + el.minimum(x, 0) * slope
     return emit(relax.op.nn.leakyrelu(x.expr, float(slope)))
 
@@ -48,7 +48,7 @@ def silu(x: Tensor) -> Tensor:
 def gelu(x: Tensor, approximate: str = "none") -> Tensor:
     if approximate not in ("none", "tanh"):
         raise ValueError(f"approximate={approximate!r} is not supported")
-    if x.array is None:
+    if x.table is None:
         return emit((relax.op.nn.gelu if approximate == "none" else relax.op.nn.gelu_tanh)(x.expr))
     if approximate == "none":
         return x * (el.erf(x * math.sqrt(0.5)) + 1) * 0.5

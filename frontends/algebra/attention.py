@@ -7,14 +7,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from tvm import relax
 
+from fusetune.core.size import least
 from fusetune.frontends.algebra import elementwise as el
 from fusetune.frontends.algebra.products import matmul
 from fusetune.frontends.algebra.reductions import reduce, softmax
 from fusetune.frontends.algebra.shapes import repeat
-from fusetune.frontends.algebra.tensor import Tensor, arrays_of, emit
+from fusetune.frontends.algebra.tensor import Tensor, emit, iota, tables_of
 from fusetune.operators.named_attention import NamedAttention, ScoreStep
+from fusetune.tir.sizes import tensor_type
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,11 @@ class Attended:
 
     result: Tensor
     stages: tuple[Tensor, Tensor, Tensor, Tensor]
+
+
+def causal_mask(queries: int, keys: int, diagonal: int = 0) -> Tensor:
+    """Query i sees the keys up to i plus `diagonal`."""
+    return el.less_equal(iota(keys), iota(queries).reshape([-1, 1]) + diagonal)
 
 
 def share_heads(x: Tensor, heads: int) -> Tensor:
@@ -48,7 +54,7 @@ def attend(
         return attend_in_stages(query, key, value, masks, scale, cap).result
     masks = [mask for mask in masks if not _hides_nothing(mask)]
     turned = key.move(-1, -2)
-    steps: list[tuple[str, Tensor | None]] = [("multiply", query.like(_scale(query, scale)))]
+    steps: list[tuple[str, Tensor | None]] = [("multiply", _scale(query, scale))]
     if cap > 0:
         steps += [("divide", query.like(cap)), ("tanh", None), ("multiply", query.like(cap))]
     steps += [("where", m) if m.dtype == "bool" else ("add", m.astype(key.dtype)) for m in masks]
@@ -59,7 +65,7 @@ def attend(
         tuple(ScoreStep(op, operand and operand.expr, (op,)) for op, operand in steps),
         _may_have_empty_rows(masks, shape),
     )
-    return emit(attention.as_call(relax.TensorType([*shape[:-1], value.shape[-1]], value.dtype)))
+    return emit(attention.as_call(tensor_type([*shape[:-1], value.shape[-1]], value.dtype)))
 
 
 def _plain_scores(
@@ -70,9 +76,9 @@ def _plain_scores(
     That is to fold constants, to follow a live axis, or to say which shapes do not fit.
     """
     tensors = query, key, value
-    if any(x.array is not None or x.dtype != "float32" or x.rank < 2 for x in tensors):
+    if any(x.table is not None or x.dtype != "float32" or x.rank < 2 for x in tensors):
         return None
-    hiding = (m.array for m in masks if m.array is not None and not _hides_nothing(m))
+    hiding = (m.table for m in masks if m.table is not None and not _hides_nothing(m))
     is_uniform = ((array == array.flat[:1]).all() for array in hiding)
     if any(x.live for x in (*tensors, *masks)) or any(is_uniform):
         return None
@@ -86,20 +92,25 @@ def _plain_scores(
 
 
 def _hides_nothing(mask: Tensor) -> bool:
-    return mask.dtype == "bool" and mask.array is not None and bool(mask.array.all())
+    return mask.dtype == "bool" and mask.table is not None and bool(mask.table.all())
 
 
-def _scale(query: Tensor, scale: float | None) -> float:
-    return 1 / math.sqrt(query.shape[-1]) if scale is None else scale
+def _scale(query: Tensor, scale: float | None) -> Tensor:
+    if scale is None:
+        return (Tensor(1.0) / el.sqrt(Tensor(query.shape[-1]).astype("float64"))).astype(
+            query.dtype
+        )
+    return query.like(scale).astype(query.dtype)
 
 
 def _may_have_empty_rows(masks: Sequence[Tensor], shape: Sequence[int]) -> bool:
-    if (arrays := arrays_of(masks)) is None:
+    if (arrays := tables_of(masks)) is None:
         return True
     visible = np.array(True)
     for mask in arrays:
         visible = visible & (mask if mask.dtype == bool else mask != -math.inf)
-    return not np.broadcast_to(visible, shape).any(-1).all()
+    # Over ranges, a row may end as early as its least length.
+    return not np.atleast_1d(visible)[..., : least(shape[-1])].any(-1).all()
 
 
 def attend_in_stages(

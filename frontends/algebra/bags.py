@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from math import gcd
 from typing import Any
 
 from tvm import tirx
 
+from fusetune.core.size import gcd
 from fusetune.frontends.algebra import loops
 from fusetune.frontends.algebra.indexing import require_indices
 from fusetune.frontends.algebra.loops import Variable, Vector, fixed, long
 from fusetune.frontends.algebra.tensor import Tensor, emit_kernel
+from fusetune.tir.sizes import formula
 
 _COLUMNS_TOGETHER = 64
 
@@ -19,7 +20,7 @@ def _reduce_bags(*operands: Any, op: str, width: int, skipped: int) -> Any:
     """parallel for each bag, and each block of columns:
     for each index of the bag: for each column of the block: take in the table's element
     """
-    size, count, edge_count = (int(each.shape[0]) for each in operands[:3])
+    size, count, edge_count = (formula(each.shape[0]) for each in operands[:3])
     block, total = gcd(width, _COLUMNS_TOGETHER), (edge_count - 1) * width
 
     def write(table: Vector, indices: Vector, edges: Vector, *rest: Vector) -> None:

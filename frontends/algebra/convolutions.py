@@ -11,6 +11,7 @@ import numpy as np
 from tvm import relax
 
 from fusetune.core.arrays import Array
+from fusetune.core.region import are_fixed
 from fusetune.frontends.algebra.folding import col2im
 from fusetune.frontends.algebra.indexing import take
 from fusetune.frontends.algebra.products import matmul
@@ -37,14 +38,20 @@ def convolve(
     """Negative padding crops."""
     _check(x, weight, groups, weight.shape[1] * groups)
     shape = (x.shape[0], weight.shape[0], *(window.count() for window in windows))
-    x = pad(x, [*_WHOLE, *((min(w.before, 0), min(w.after, 0)) for w in windows)])
-    padded = [replace(w, before=max(w.before, 0), after=max(w.after, 0)) for w in windows]
+    # Relax's own padding is neither negative nor a formula.
+    padded = [replace(w, before=_own(w.before), after=_own(w.after)) for w in windows]
+    pairs = zip(windows, padded, strict=True)
+    x = pad(x, [*_WHOLE, *((w.before - own.before, w.after - own.after) for w, own in pairs)])
     if x.size and weight.size:
         placing, op = geometry(padded), getattr(relax.op.nn, f"conv{len(windows)}d")
         result = layer_result(emit(op(x.expr, weight.expr, *placing, groups)), weight, 0)
     else:
         result = x.like(0).broadcast(shape)
     return result if bias is None else result + along(bias, 1, x.rank)
+
+
+def _own(padding: int) -> int:
+    return max(padding, 0) if are_fixed(padding) else 0
 
 
 def lengthened(windows: Sequence[Window], extras: Sequence[int] | None) -> list[Window]:
@@ -62,7 +69,7 @@ def convolve_transposed(
     """
     _check(x, weight, groups, weight.shape[0])
     lengths = [(w.length - 1) * w.stride + w.span - w.before - w.after for w in windows]
-    if min(lengths) < 1:
+    if any(n < 1 for n in lengths):
         raise ValueError("its padding leaves nothing of its result")
     # A plain convolution multiplies its padding by the weights, so those must be finite.
     if weight.array is not None and np.isfinite(weight.array).all() and len(windows) <= 3:
@@ -162,7 +169,7 @@ def convolve_deformed(
     _check(x, weight, groups, weight.shape[1] * groups)
     (images, channels), rank = x.shape[:2], len(windows)
     taps, counts = prod(w.taps for w in windows), [w.count() for w in windows]
-    sets = offsets.size // max(images * taps * rank * prod(counts), 1)
+    sets = offsets.size // (images * taps * rank * prod(counts) or 1)
     fits = sets and not channels % sets and offsets.shape == (images, sets * taps * rank, *counts)
     if not fits or (mask and mask.shape != (images, sets * taps, *counts)):
         raise ValueError(f"its offsets or mask do not fit {counts} windows of {taps} taps")

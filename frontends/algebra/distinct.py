@@ -12,7 +12,7 @@ from fusetune.frontends.algebra.lengths import filled, length_of, with_length
 from fusetune.frontends.algebra.ordering import top_k
 from fusetune.frontends.algebra.scans import scan, true_positions
 from fusetune.frontends.algebra.shapes import concat, pad, select
-from fusetune.frontends.algebra.tensor import Tensor
+from fusetune.frontends.algebra.tensor import Tensor, iota
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def distinct(x: Tensor, axis: int, *, ascending: bool) -> Distinct:
     if live and live.axis != axis:
         raise ValueError("it compares entries whose own length depends on the inputs' values")
     length, size, whole = length_of(x, axis), x.shape[axis], x.relabelled(None)
-    places, keys = Tensor(np.arange(size)), filled(x, 0).move(axis, -1).reshape([-1, size])
+    places, keys = iota(size), filled(x, 0).move(axis, -1).reshape([-1, size])
     keys = keys.astype("int32") if keys.dtype == "bool" else keys
     if live:
         keys = concat(

@@ -10,19 +10,23 @@ from typing import Any
 import numpy as np
 from tvm import relax, te, tirx
 
+from fusetune.core.region import are_equal
 from fusetune.frontends.algebra.tensor import (
     Number,
     Requirement,
     Tensor,
-    arrays_of,
     check_shape,
     combine,
     derived,
     emit,
     emit_kernel,
     literals_of,
+    tabled,
+    tables_of,
+    zeros,
 )
 from fusetune.frontends.algebra.trace import CURRENT
+from fusetune.operators.shapes import broadcast_shapes
 
 Operand = Tensor | Number
 
@@ -68,7 +72,7 @@ equal, not_equal, less, less_equal, greater, greater_equal = (
 
 
 def is_nan(x: Tensor) -> Tensor:
-    return combine(np.isnan, relax.op.isnan, x) if x.is_float else Tensor(np.zeros(x.shape, bool))
+    return combine(np.isnan, relax.op.isnan, x) if x.is_float else zeros(x.shape, bool)
 
 
 def is_infinite(x: Tensor) -> Tensor:
@@ -103,20 +107,20 @@ def minimum(a: Tensor, b: Operand) -> Tensor:
 
 def where(condition: Tensor, a: Tensor, b: Operand) -> Tensor:
     condition, b = condition.astype("bool"), a.like(b)
-    check_shape(shape := np.broadcast_shapes(condition.shape, a.shape, b.shape))
+    check_shape(shape := broadcast_shapes(condition.shape, a.shape, b.shape))
     if a.dtype != b.dtype:
         raise ValueError(f"its operands have different types: {a.dtype} and {b.dtype}")
-    if condition.array is not None and condition.array.all() == condition.array.any():
-        return (a if condition.array.all() else b).broadcast(shape)
-    if arrays := arrays_of([condition, a, b]):
-        return derived(np.where(*arrays), [a, b])
+    if condition.table is not None and condition.table.all() == condition.table.any():
+        return (a if condition.table.all() else b).broadcast(shape)
+    if arrays := tables_of([condition, a, b]):
+        return tabled(np.where(*arrays), shape, [a, b])
     return emit(relax.op.where(condition.expr, a.expr, b.expr))
 
 
 def clip(x: Tensor, low: Operand | None = None, high: Operand | None = None) -> Tensor:
     """Where the bounds cross, `high` wins."""
     unbounded = (-math.inf, math.inf)
-    if x.dtype == "float32" and x.array is None:
+    if x.dtype == "float32" and x.table is None:
         pairs = zip((low, high), unbounded, strict=True)
         ends = literals_of([x.like(default if each is None else each) for each, default in pairs])
         if ends and ends[0] <= ends[1]:
@@ -186,8 +190,12 @@ def _integer_power(base: Tensor, exponent: Tensor, wide: Tensor) -> Tensor:
 def _divisor(a: Tensor, b: Operand) -> Tensor:
     """An integer division by zero would end the process. It becomes an error of the call."""
     b, trace = a.like(b), CURRENT.get()
-    if b.array is not None:
-        if not b.array.all():
+    if b.table is not None or b.formulas:
+        if (
+            not b.table.all()
+            if b.table is not None
+            else any(are_equal(n, 0) for n in b.formulas or ())
+        ):
             raise ValueError("it divides an integer by zero")
         return b
     subject = f"the magnitudes of the divisors of {trace.label}"

@@ -11,6 +11,7 @@ from tvm import te, tirx
 
 from fusetune.frontends.algebra.tensor import Tensor, emit_kernel
 from fusetune.frontends.algebra.windows import Window
+from fusetune.tir.sizes import variable
 
 
 def col2im(columns: Tensor, windows: Sequence[Window]) -> Tensor:
@@ -54,4 +55,4 @@ def _col2im(x: Any, *, windows: Sequence[Sequence[int]]) -> Any:
         value = x(*i[:2], *taps, *numbers)
         return te.sum(tirx.Select(tirx.all(*found), value, tirx.const(0, x.dtype)), axis=terms)
 
-    return te.compute([*x.shape[:2], *(tirx.IntImm("int64", w.length) for w in axes)], element)
+    return te.compute([*x.shape[:2], *(variable(w.length) for w in axes)], element)

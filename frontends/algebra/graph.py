@@ -13,14 +13,17 @@ from tvm import relax, te, tirx
 from fusetune.core.arrays import CODES, Array, stored_dtype
 from fusetune.core.manifest import Check, TensorSpec
 from fusetune.core.provenance import Provenance
+from fusetune.core.region import Region, are_fixed, current
 from fusetune.core.state import State
 from fusetune.frontends.algebra.halves import round_before_jumps
 from fusetune.frontends.algebra.index_ranges import example_ranges, settle_inputs
 from fusetune.frontends.algebra.lengths import filled, packed
+from fusetune.frontends.algebra.listed import list_sizes
 from fusetune.frontends.algebra.shapes import concat
 from fusetune.frontends.algebra.tensor import Tensor, emit_kernel
 from fusetune.frontends.algebra.trace import CURRENT, Branch, Layer, Trace, translating
 from fusetune.frontends.sizes import Sizing
+from fusetune.tir.sizes import deciding, tensor_type
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,8 @@ class Traced:
     layer_names: Mapping[Any, str] = field(default_factory=dict)
     """By the variables of `module`."""
     branches: tuple[Branch, ...] = ()
+    region: Region = field(default_factory=current)
+    """That in which all this holds. Its formulas are in the shapes, the inputs and the checks."""
 
     @property
     def outputs(self) -> int:
@@ -60,13 +65,20 @@ class Traced:
 
 
 def trace_graph(sizing: Sizing, translate: Callable[[list[Tensor]], Sequence[Tensor]]) -> Traced:
-    inputs, trace = sizing.inputs, Trace(bool(sizing.ranges))
-    token = CURRENT.set(trace)
+    """Over ranges, it raises `Split` where the model is not one computation in all of them."""
+    with deciding(Region(sizing.box)):
+        return _traced(sizing.inputs_with(current().sizes), translate)
+
+
+def _traced(
+    inputs: Sequence[TensorSpec], translate: Callable[[list[Tensor]], Sequence[Tensor]]
+) -> Traced:
+    token = CURRENT.set(trace := Trace())
     try:
         params, tensors = [], []
         for number, spec in enumerate(inputs):
             with translating(f"the input {spec.name!r}"):
-                ty = relax.TensorType(list(spec.shape), stored_dtype(spec.dtype))
+                ty = tensor_type(spec.shape, stored_dtype(spec.dtype))
                 params.append(relax.Var(f"input{number}", ty))
                 tensors.append(_input(params[-1], number, spec.dtype))
         given = translate(tensors)
@@ -83,7 +95,8 @@ def trace_graph(sizing: Sizing, translate: Callable[[list[Tensor]], Sequence[Ten
         outputs += [trace.updates[param] for param in trace.state if param in trace.updates]
         round_before_jumps()
         with translating("the outputs"):
-            result = trace.builder.normalize(relax.Tuple([each.expr for each in outputs]))
+            list_sizes(exprs := [each.expr for each in outputs])
+            result = trace.builder.normalize(relax.Tuple(exprs))
     finally:
         CURRENT.reset(token)
     block = relax.BindingBlock([relax.VarBinding(*each) for each in trace.bindings.items()])
@@ -103,6 +116,7 @@ def trace_graph(sizing: Sizing, translate: Callable[[list[Tensor]], Sequence[Ten
         tuple(trace.state.values()),
         trace.layer_names,
         tuple(trace.branches),
+        current(),
     )
 
 
@@ -126,7 +140,8 @@ def _input(param: Any, number: int, dtype: str) -> Tensor:
     tensor = Tensor(param)
     tensor.dtype = dtype
     if "int" in dtype and dtype not in CODES:
-        tensor.origin = number, np.arange(tensor.size).reshape(tensor.shape)
+        is_fixed = are_fixed(*tensor.shape)
+        tensor.origin = number, np.arange(tensor.size).reshape(tensor.shape) if is_fixed else None
     return tensor
 
 

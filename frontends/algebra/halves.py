@@ -22,10 +22,10 @@ _PASSING_ON = ELEMENTWISE | {"reshape", "permute_dims", "strided_slice", "concat
 
 
 def stored_as(x: Tensor, dtype: str) -> Tensor:
-    """Note the type in which the source keeps a result. A constant is rounded at once."""
+    """Note the type in which the source keeps a result. What is known is rounded at once."""
     if dtype not in HALVES or x.dtype != "float32":
         return x
-    if x.array is not None:
+    if not x.is_of_inputs:
         return x.astype(dtype).astype("float32")
     # An operator that changes nothing passes on a value that is exact already, or is noted.
     CURRENT.get().halves.setdefault(x.expr, dtype)

@@ -15,28 +15,36 @@ from tvm import relax, te, tirx
 
 from fusetune.core.arrays import Array
 from fusetune.core.quantization import in_bytes
+from fusetune.core.region import are_fixed, current, is_within
+from fusetune.core.size import least, most
 from fusetune.frontends.algebra.elementwise import less, where
 from fusetune.frontends.algebra.lengths import filled
 from fusetune.frontends.algebra.scattering import write_lines
 from fusetune.frontends.algebra.tensor import (
     Requirement,
     Tensor,
-    arrays_of,
     check_shape,
     derived,
     emit,
     emit_kernel,
+    iota,
+    tabled,
+    tables_of,
+    zeros,
 )
 from fusetune.frontends.algebra.trace import CURRENT, Layer
+from fusetune.operators.shapes import broadcast_shapes
+from fusetune.tir.sizes import lengths as lengths_of
+from fusetune.tir.sizes import variable
 
 
 def require(values: Tensor, low: int, high: int, what: str) -> None:
     """An integer outside [low, high) is an error: now if it is known, and else of the call."""
     trace = CURRENT.get()
-    if values.array is None:
+    if (outlier := _outlier(values, low, high)) is None:
         trace.requirements.append(Requirement(values, low, high, f"{what} of {trace.label}"))
-    elif (wrong := values.array[(values.array < low) | (values.array >= high)]).size:
-        raise ValueError(f"{what} must lie from {low} to {high - 1}, and one is {wrong[0]}")
+    elif outlier:
+        raise ValueError(f"{what} must lie from {low} to {high - 1}, and one is {outlier}")
 
 
 def require_indices(indices: Tensor, length: int, *, from_end: bool = True) -> None:
@@ -44,14 +52,43 @@ def require_indices(indices: Tensor, length: int, *, from_end: bool = True) -> N
     low, trace = -length if from_end else 0, CURRENT.get()
     if "int" not in indices.dtype:
         raise ValueError(f"its indices are {indices.dtype}, and not integers")
-    if indices.array is not None:
-        if (wrong := indices.array[(indices.array < low) | (indices.array >= length)]).size:
-            raise ValueError(f"the index {wrong[0]} is outside an axis of size {length}")
-    elif length == 0:
+    if outlier := _outlier(indices, low, length):
+        raise ValueError(f"the index {outlier} is outside an axis of size {length}")
+    if outlier is None and length == 0:
         raise ValueError("it indexes an axis that is empty")
-    elif indices.below is None or indices.below > length:
+    if outlier is None and (indices.below is None or not is_within(indices.below, 0, length + 1)):
         subject = f"the indices of {trace.label}"
         trace.requirements.append(Requirement(indices, low, length, subject))
+
+
+def _outlier(values: Tensor, low: int, high: int) -> str | None:
+    """Name a value outside [low, high), or give no text. None is for what only a call knows."""
+    region = current()
+    if (table := values.table) is not None:
+        if not table.size or (table.min() >= most(low) and table.max() < least(high)):
+            return ""
+        ends = [
+            _in_each_corner(extreme, table, values.shape) for extreme in (np.minimum, np.maximum)
+        ]
+    elif (formulas := values.formulas) is not None:
+        ends = [region.table(np.asarray, n) for n in formulas if not is_within(n, low, high)]
+    else:
+        return None
+    for end in ends:
+        wrong = region.table(lambda x, a, b: (x < a) | (x >= b), end, low, high)
+        if wrong.any():
+            place = region.first(wrong)
+            return (
+                f"{np.broadcast_to(end, wrong.shape)[wrong].flat[0]}{f' at {place}' * bool(place)}"
+            )
+    return ""
+
+
+def _in_each_corner(extreme: np.ufunc, table: Array, shape: Sequence[int]) -> Array:
+    for axis in range(table.ndim):
+        table = extreme.accumulate(table, axis)
+    lasts = (n - 1 if own > 1 else 0 for n, own in zip(shape, table.shape, strict=True))
+    return current().table(lambda *place: table[place], *lasts)
 
 
 def take(table: Tensor, indices: Tensor, axis: int, *, from_end: bool = True) -> Tensor:
@@ -70,19 +107,13 @@ def look_up(table: Tensor, indices: Tensor, axis: int, mode: str) -> Tensor:
     length = table.shape[axis]
     check_shape(shape := (*table.shape[:axis], *indices.shape, *table.shape[axis + 1 :]))
     if 0 in shape:
-        return Tensor(np.zeros(shape, table.dtype))
+        return zeros(shape, table.dtype)
     if length == 0 or "int" not in indices.dtype:
         raise ValueError("it needs integer indices into an axis that is not empty")
-    if indices.array is not None:
-        wide = indices.array.astype(np.int64)
-        flat = (wide % length if mode == "wrap" else wide.clip(0, length - 1)).reshape(-1)
-        step = int(flat[1] - flat[0]) if flat.size > 1 else 1
-        if step and (np.diff(flat) == step).all():
-            stop = int(flat[-1]) + step
-            return table.slice(axis, int(flat[0]), None if stop < 0 else stop, step).reshape(shape)
-        if table.array is not None:
-            return derived(table.array.take(flat, axis).reshape(shape), [table])
-        indices, mode = Tensor(flat.reshape(indices.shape)), "clip"
+    if (found := _at_known_places(table, indices, axis, mode)) is not None:
+        return found.broadcast(shape)
+    if indices.array is not None and are_fixed(length):
+        indices, mode = Tensor(_inside(indices.array, length, mode)), "clip"
     if table.quantized and (result := _quantized_rows(table, indices, axis, mode)):
         return result
     # TVM computes with the axis's length in the indices' type.
@@ -92,6 +123,45 @@ def look_up(table: Tensor, indices: Tensor, axis: int, mode: str) -> Tensor:
     if table.array is not None and table.rank == 2 and axis == 0:
         CURRENT.get().layers.append(Layer(table.array, table.expr, 0, is_table=True))
     return result
+
+
+def _inside(indices: Array, length: int, mode: str) -> Array:
+    wide = indices.astype(np.int64)
+    return np.asarray(wide % length if mode == "wrap" else wide.clip(0, length - 1))
+
+
+def _at_known_places(table: Tensor, indices: Tensor, axis: int, mode: str) -> Tensor | None:
+    """Return a slice or another table if there is one. It broadcasts to the look-up's result."""
+    length, before, after = table.shape[axis], table.shape[:axis], table.shape[axis + 1 :]
+    if (places := indices.table) is None:
+        if (index := indices.formula) is None:
+            return None
+        first, own, step = index, [1] * indices.rank, 1
+    else:
+        places = _inside(places, length, mode) if are_fixed(length) else places.astype(np.int64)
+        own = [1 if n == 1 else size for n, size in zip(places.shape, indices.shape, strict=True)]
+        first, steps = int(places.flat[0]), np.unique(np.diff(places.ravel()))
+        # Row after row, a corner is evenly spaced only if all but its outermost axis are whole.
+        is_even = len(steps) < 2 and are_fixed(*[n for n in own if n != 1][1:])
+        step = int(next(iter(steps), 1)) if is_even else 0
+    last = first + (prod(own) - 1) * step
+    if mode == "wrap" and is_within(first, -length, 0) and is_within(last, -length, 0):
+        first, last = first + length, last + length
+    if step and is_within(first, 0, length) and is_within(last, 0, length):
+        is_live = table.live and table.live.axis == axis
+        kept = (
+            table.slice(axis, first, last + 1, step)
+            if is_live
+            else table.part(axis, first, prod(own), step)
+        )
+        return kept.reshape([*before, *own, *after])
+    if (
+        places is not None
+        and are_fixed(length)
+        and (tables := tables_of([table], [axis - table.rank]))
+    ):
+        return tabled(tables[0].take(places, axis), [*before, *own, *after], [table])
+    return None
 
 
 def _quantized_rows(table: Tensor, indices: Tensor, axis: int, mode: str) -> Tensor | None:
@@ -110,25 +180,28 @@ def _quantized_rows(table: Tensor, indices: Tensor, axis: int, mode: str) -> Ten
         shape = [*values.shape[:axis], *[1] * indices.rank, *values.shape[axis + 1 :]]
         return whole.reshape(shape).astype("float32")
 
-    integers, zeros = found
-    return (rows(integers) - rows(zeros) if zeros.any() else rows(integers)) * rows(scales)
+    integers, points = found
+    return (rows(integers) - rows(points) if points.any() else rows(integers)) * rows(scales)
 
 
 def positions(shape: Sequence[int]) -> list[Tensor]:
     """Return each axis's own indices, shaped to broadcast against one another."""
-    return [Tensor(each) for each in np.indices(shape, np.int64, sparse=True)]
+    return [
+        iota(n).reshape([n if i == axis else 1 for i in range(len(shape))])
+        for axis, n in enumerate(shape)
+    ]
 
 
 def _linear_index(*coordinates: Any, lengths: Sequence[int], shape: Sequence[int]) -> Any:
     def element(*at: Any) -> Any:
         total = tirx.IntImm("int64", 0)
         for each, length in zip(coordinates, lengths, strict=True):
-            own = zip(at[len(at) - len(each.shape) :], each.shape, strict=True)
-            index = each(*(i if int(size) > 1 else 0 for i, size in own)).astype("int64")
-            total = total * length + tirx.floormod(index, length)
+            own = zip(at[len(at) - len(each.shape) :], lengths_of(each.shape), strict=True)
+            index = each(*(i if size != 1 else 0 for i, size in own)).astype("int64")
+            total = total * length + tirx.floormod(index, variable(length))
         return total
 
-    return te.compute([tirx.IntImm("int64", size) for size in shape], element)
+    return te.compute(list(map(variable, shape)), element)
 
 
 def _rows(data: Tensor, coordinates: Sequence[Tensor], from_end: bool) -> tuple[Tensor, Tensor]:
@@ -138,11 +211,11 @@ def _rows(data: Tensor, coordinates: Sequence[Tensor], from_end: bool) -> tuple[
     lengths = data.shape[:count]
     for each, length in zip(coordinates, lengths, strict=True):
         require_indices(each, length, from_end=from_end)
-    check_shape(shape := np.broadcast_shapes(*(each.shape for each in coordinates)))
+    check_shape(shape := broadcast_shapes(*(each.shape for each in coordinates)))
     if 0 in shape:
-        rows = Tensor(np.zeros(shape, np.int64))
-    elif (arrays := arrays_of(coordinates)) is not None:
-        rows = Tensor(np.ravel_multi_index(arrays, lengths, mode="wrap"))
+        rows = zeros(shape, np.int64)
+    elif are_fixed(*lengths) and (arrays := tables_of(coordinates)):
+        rows = tabled(np.asarray(np.ravel_multi_index(arrays, lengths, mode="wrap")), shape)
     else:
         rows = emit_kernel(
             "flat_index",

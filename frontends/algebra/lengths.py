@@ -5,12 +5,11 @@ from __future__ import annotations
 from math import prod
 from typing import Any
 
-import numpy as np
 from tvm import te, tirx
 
 from fusetune.frontends.algebra import elementwise as el
 from fusetune.frontends.algebra.live import TWO_AXES, Live
-from fusetune.frontends.algebra.tensor import Number, Tensor, emit_kernel
+from fusetune.frontends.algebra.tensor import Number, Tensor, emit_kernel, iota
 
 
 def with_length(x: Tensor, axis: int, count: Tensor) -> Tensor:
@@ -18,8 +17,8 @@ def with_length(x: Tensor, axis: int, count: Tensor) -> Tensor:
     axis = x.axis(axis)
     if x.live and x.live.axis != axis:
         raise ValueError(TWO_AXES)
-    if count.array is not None:
-        return x.relabelled(None).slice(axis, 0, int(count.array))
+    if (number := count.formula) is not None:
+        return x.relabelled(None).slice(axis, 0, number)
     if x.size and x.shape[axis] == 1:
         # After a reshape, an axis of capacity 1 could not be told from others of that size.
         x = x.relabelled(None).broadcast((*x.shape[:axis], 2, *x.shape[axis + 1 :]))
@@ -31,15 +30,15 @@ def length_of(x: Tensor, axis: int) -> Tensor:
     if x.live and x.live.axis == x.axis(axis):
         count: Tensor = x.live.count
         return count
-    return Tensor(np.int64(x.shape[axis]))
+    return Tensor(x.shape[axis])
 
 
 def filled(x: Tensor, value: Number) -> Tensor:
     """Return an ordinary tensor of the whole capacity, with `value` in the padding."""
     if x.live is None:
         return x
-    places = np.arange(x.shape[x.live.axis]).reshape(-1, *[1] * (x.rank - 1 - x.live.axis))
-    return el.where(el.less(Tensor(places), x.live.count), x.relabelled(None), value)
+    places = iota(x.shape[x.live.axis]).reshape([-1, *[1] * (x.rank - 1 - x.live.axis)])
+    return el.where(el.less(places, x.live.count), x.relabelled(None), value)
 
 
 def _packed(x: Any, count: Any, *, outer: int, capacity: int, inner: int) -> Any:

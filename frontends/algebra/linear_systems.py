@@ -12,13 +12,14 @@ from functools import partial
 from math import prod
 from typing import Any
 
-import numpy as np
 from tvm import tirx
 
+from fusetune.core.region import minimum
 from fusetune.frontends.algebra import loops
 from fusetune.frontends.algebra.loops import Expr, Variable, Vector, fixed, long
 from fusetune.frontends.algebra.shapes import flip
-from fusetune.frontends.algebra.tensor import Tensor, emit_kernel
+from fusetune.frontends.algebra.tensor import Tensor, emit_kernel, iota, zeros
+from fusetune.operators.shapes import broadcast_shapes
 
 _MOST_SWEEPS = 40
 
@@ -60,7 +61,7 @@ def _dot(start: Expr, stop: int, term: Callable[[Expr], Expr]) -> Expr:
 def _lu(given: _Matrix, a: _Matrix) -> None:
     """A last row holds the pivots."""
     a.load(given)
-    with loops.serial(min(given.rows, given.columns)) as k:
+    with loops.serial(minimum(given.rows, given.columns)) as k:
         pivot = Variable(k)
         with _between(k + 1, given.rows) as i:
             is_larger = tirx.abs(a[i, k]) > tirx.abs(a[pivot.value, k])
@@ -77,7 +78,7 @@ def _lu(given: _Matrix, a: _Matrix) -> None:
 def _permutation(pivots: _Matrix, order: _Matrix) -> None:
     with loops.serial(order.columns) as i:
         order[0, i] = i
-    with loops.serial(min(pivots.columns, order.columns)) as k:
+    with loops.serial(minimum(pivots.columns, order.columns)) as k:
         is_inside = tirx.And(pivots[0, k] >= 0, pivots[0, k] < order.columns)
         other = fixed(tirx.Select(is_inside, pivots[0, k].astype("int64"), k))
         order[0, k], order[0, other] = fixed(order[0, other]), fixed(order[0, k])
@@ -118,7 +119,7 @@ def _reflect(vectors: _Matrix, k: Expr, scale: Expr, x: _Matrix, column: Expr, r
 def _qr(given: _Matrix, a: _Matrix) -> None:
     """A last row holds the scales."""
     a.load(given)
-    with loops.serial(min(given.rows, given.columns)) as k:
+    with loops.serial(minimum(given.rows, given.columns)) as k:
         head, below = fixed(a[k, k]), _dot(k + 1, given.rows, lambda i: a[i, k] * a[i, k])
         with loops.when(tirx.Not(below <= 0)):
             length = fixed(tirx.sqrt(head * head + below))
@@ -187,9 +188,9 @@ def _kernel(*operands: Any, routine: str, count: int, shapes: Sequence[Sequence[
 
 def _run(routine: str, operands: Sequence[Tensor], rows: int, columns: int) -> Tensor:
     """Make a matrix of `rows` and `columns` from each of the operands', whose batches broadcast."""
-    batch = np.broadcast_shapes(*(each.shape[:-2] for each in operands))
+    batch = broadcast_shapes(*(each.shape[:-2] for each in operands))
     if not all(each.size for each in operands):
-        return Tensor(np.zeros((*batch, rows, columns)))
+        return zeros((*batch, rows, columns), "float64")
     spread = [each.astype("float64").broadcast((*batch, *each.shape[-2:])) for each in operands]
     shapes = [*(each.shape[-2:] for each in operands), (rows, columns)]
     flat = (each.reshape([-1]) for each in spread)
@@ -205,7 +206,7 @@ def _as_row(x: Tensor) -> Tensor:
 
 def _with_a_last_row(routine: str, a: Tensor) -> tuple[Tensor, Tensor]:
     *batch, rows, columns = a.shape
-    both, count = _run(routine, [a], rows + 1, columns), min(rows, columns)
+    both, count = _run(routine, [a], rows + 1, columns), minimum(rows, columns)
     last = both.slice(-2, rows, None).slice(-1, 0, count)
     return both.slice(-2, 0, rows), last.reshape([*batch, count])
 
@@ -220,7 +221,7 @@ def row_order(pivots: Tensor, rows: int) -> Tensor:
     """Return where each row of L U was in the matrix that was factored."""
     shape = (*pivots.shape[:-1], rows)
     if not pivots.size:
-        return Tensor(np.arange(rows)).broadcast(shape)
+        return iota(rows).broadcast(shape)
     order = _run("permutation", [_as_row(pivots)], 1, rows).reshape(shape).astype("int64")
     order.below = rows
     return order

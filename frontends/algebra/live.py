@@ -14,6 +14,9 @@ from typing import Any
 
 import tvm
 
+from fusetune.core.size import exact_quotient
+from fusetune.operators.calls import shape_of
+
 ELEMENTWISE = frozenset(
     """abs acos acosh add asin asinh astype atan atanh bitwise_and bitwise_not bitwise_or
     bitwise_xor broadcast_to ceil clip cos cosh divide equal erf exp floor floor_divide floor_mod
@@ -59,13 +62,15 @@ def follow(call: Any, result: Any, known: Mapping[Any, Live], is_elementwise: bo
         if not hasattr(result.ty, "shape"):
             raise ValueError(MIXES)
         op = "add" if is_elementwise else op_name(call)
-        before, after = (tuple(map(int, each.ty.shape)) for each in (operand, result))
+        before, after = (shape_of(each) for each in (operand, result))
         axis = _moved(op, call, position, live.axis, before, after)
-        if axis is None or after[axis] % before[live.axis]:
+        if axis is None or (merged := exact_quotient(after[axis], before[live.axis])) is None:
             raise ValueError(MIXES)
-        if (merged := after[axis] // before[live.axis]) > 1 and op != "reshape":
+        if merged not in (0, 1) and op != "reshape":
             raise ValueError(MIXES)
-        found.append(Live(axis, live.count * merged) if merged > 1 else replace(live, axis=axis))
+        found.append(
+            Live(axis, live.count * merged) if merged not in (0, 1) else replace(live, axis=axis)
+        )
     if len({each.axis for each in found}) > 1:
         raise ValueError(TWO_AXES)
     return found
@@ -83,13 +88,15 @@ def _moved(
         return from_end
     if op == "reshape":
         # The axis may swallow those after it. With a capacity of 1, it could be any of several.
-        starts = (i for i, size in enumerate(after) if size > 1)
+        starts = (i for i, size in enumerate(after) if size not in (0, 1))
         found = (i for i in starts if prod(after[:i]) == prod(before[:axis]))
-        return next(found, None) if before[axis] > 1 else None
+        return next(found, None) if before[axis] != 1 else None
     if op == "permute_dims":
         return named(attrs.axes).index(axis)
     if op == "strided_slice":
         return None if axis in named(call.args[1].fields) else axis
+    if op == "flip":
+        return None if axis in named([attrs.axis]) else axis
     if op == "pad":
         return axis
     if op in ("concat", "softmax", "log_softmax"):

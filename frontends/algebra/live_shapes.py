@@ -8,23 +8,27 @@ from math import prod
 
 import numpy as np
 
+from fusetune.core.region import is_within, maximum
+from fusetune.core.size import least, most
 from fusetune.frontends.algebra import elementwise as el
 from fusetune.frontends.algebra.indexing import look_up
 from fusetune.frontends.algebra.lengths import length_of, packed, with_length
 from fusetune.frontends.algebra.shapes import concat, pad
 from fusetune.frontends.algebra.symbols import are_equal, as_count, bounds, is_at_most, settled
-from fusetune.frontends.algebra.tensor import MOST_ELEMENTS, Requirement, Tensor
+from fusetune.frontends.algebra.tensor import MOST_ELEMENTS, Requirement, Tensor, iota
 from fusetune.frontends.algebra.trace import CURRENT
 
 
 def require_range(value: Tensor, low: int, high: int, what: str) -> None:
     """Make it an error of the call if a scalar is outside [low, high)."""
-    least, most = bounds(value)
-    if most < low or least >= high:
+    number = value.formula
+    lowest, highest = bounds(value) if number is None else (number, number)
+    if is_within(lowest, low, high) and is_within(highest, low, high):
+        return
+    if number is not None or highest < least(low) or lowest >= most(high):
         raise ValueError(f"its {what} must be from {low} to {high - 1}")
-    if least < low or most >= high:
-        trace = CURRENT.get()
-        trace.requirements.append(Requirement(value, low, high, f"the {what} of {trace.label}"))
+    trace = CURRENT.get()
+    trace.requirements.append(Requirement(value, low, high, f"the {what} of {trace.label}"))
 
 
 def require_equal(length: Tensor, wanted: Tensor | int) -> None:
@@ -55,10 +59,10 @@ def pinned(x: Tensor, length: int) -> Tensor:
 
 def matched(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Give one capacity to live axes that must have one length."""
-    capacity = max((x.shape[x.live.axis] for x in tensors if x.live), default=0)
+    capacity = max((x.shape[x.live.axis] for x in tensors if x.live), key=most, default=0)
     return [
         with_capacity(x, x.live.axis, capacity).relabelled(x.live)
-        if x.live and x.shape[x.live.axis] < capacity
+        if x.live and x.shape[x.live.axis] != capacity
         else x
         for x in tensors
     ]
@@ -73,7 +77,7 @@ def reshaped(x: Tensor, sizes: Sequence[int]) -> Tensor:
         return pinned(x, prod(sizes) // each).reshape(sizes)
     axis = list(sizes).index(-1)
     outer, inner = prod(sizes[:axis]), prod(sizes[axis + 1 :])
-    if min([*sizes[:axis], *sizes[axis + 1 :]], default=1) < 1:
+    if any(n < 1 for n in (*sizes[:axis], *sizes[axis + 1 :])):
         raise ValueError(f"a tensor of shape {x.shape} cannot take the shape {tuple(sizes)}")
     if each % (outer * inner):
         require_equal(el.remainder(live.count * each, outer * inner), 0)
@@ -86,8 +90,8 @@ def reshaped(x: Tensor, sizes: Sequence[int]) -> Tensor:
     elif outer == 1:
         rows = packed(x).reshape([1, -1])
     else:
-        starts = Tensor(np.arange(outer)[:, None] * inner) * count
-        places = starts + Tensor(np.arange(capacity * inner))
+        starts = iota(outer).reshape([-1, 1]) * inner * count
+        places = starts + iota(capacity * inner)
         rows = look_up(packed(x).reshape([-1]), places, 0, "clip")
     whole = with_capacity(rows, 1, capacity * inner)
     return with_length(whole.reshape([*sizes[:axis], capacity, *sizes[axis + 1 :]]), axis, count)
@@ -100,7 +104,7 @@ def joined(pieces: Sequence[Tensor], axis: int) -> Tensor:
     if len(pieces := [each for each in pieces if each.size]) == 1:
         return pieces[0]
     whole = concat([x.relabelled(None) if is_live_on(x, axis) else x for x in pieces], axis)
-    sources = places = Tensor(np.arange(whole.shape[axis]))
+    sources = places = iota(whole.shape[axis])
     end = length_of(pieces[0], axis)
     for before, piece in pairwise(pieces):
         gap = -length_of(before, axis) + before.shape[axis]
@@ -119,30 +123,34 @@ def sliced(x: Tensor, axis: int, start: Tensor, stop: Tensor, step: int) -> Tens
     if not step:
         raise ValueError("its step is 0")
     if not is_live_on(x, axis):
-        if start.array is not None and stop.array is not None:
+        if None not in (ends := (start.formula, stop.formula)):
             # Going backwards from before the first element, ONNX starts at that one, unlike Python.
-            return x.slice(axis, max(int(start.array), -size), int(stop.array), step)
-        low, high = bounds(stop - start) if start.array is None and stop.array is None else (0, 1)
-        if low == high and 0 < low <= size and step > 0:
+            return x.slice(axis, maximum(ends[0], -size) if step < 0 else ends[0], ends[1], step)
+        low, high = bounds(stop - start) if ends == (None, None) else (0, 1)
+        if low == high and 0 < low <= least(size) and step > 0:
             first = el.where(el.less(stop, 0), start + size, start)
             require_range(first, 0, size - low + 1, "starts")
             return look_up(x, first + Tensor(np.arange(0, low, step)), axis, "clip")
     length, is_back = length_of(x, axis), step < 0
-    if step == 1 and bounds(start) == (0, 0) and bounds(stop)[0] >= size:
+    if step == 1 and bounds(start) == (0, 0) and bounds(stop)[0] >= most(size):
         return x
 
-    def clamped(bound: Tensor, least: int) -> Tensor:
+    def clamped(bound: Tensor, low: int) -> Tensor:
         # The limit keeps an end of 2⁶³ - 1 from overflowing in what follows.
-        bound = settled(el.clip(bound, -size - 1, size)) if bound.array is not None else bound
+        bound = (
+            settled(el.clip(bound, -most(size) - 1, most(size)))
+            if bound.array is not None
+            else bound
+        )
         bound = el.where(settled(el.less(bound, 0)), bound + length, bound)
-        return settled(el.clip(bound, least, length - int(is_back)))
+        return settled(el.clip(bound, low, length - int(is_back)))
 
     first, last = clamped(start, 0), clamped(stop, -is_back)
-    span, stride = first - last if is_back else last - first, min(abs(step), size + 1)
+    span, stride = first - last if is_back else last - first, min(abs(step), most(size) + 1)
     count = el.maximum(el.floor_divide(span + (stride - 1), stride) if stride > 1 else span, 0)
-    capacity = min(bounds(count)[1], -(-size // stride))
+    capacity = min(-(-size // stride), bounds(count)[1], key=most)
     whole = x.relabelled(None) if is_live_on(x, axis) else x
-    places = first + Tensor(np.arange(capacity) * (-stride if is_back else stride))
+    places = first + iota(capacity) * (-stride if is_back else stride)
     return with_length(look_up(whole, places, axis, "clip"), axis, as_count(count, capacity))
 
 
@@ -178,6 +186,6 @@ def chosen(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     if not axes:
         return el.where(condition, a, b)
     (axis,) = axes
-    capacity, (m, n) = max(a.shape[axis], b.shape[axis]), (length_of(x, axis) for x in (a, b))
+    capacity, (m, n) = maximum(a.shape[axis], b.shape[axis]), (length_of(x, axis) for x in (a, b))
     whole = el.where(condition, *(with_capacity(each, axis, capacity) for each in (a, b)))
     return with_length(whole, axis, m if are_equal(m, n) else el.where(condition, m, n))

@@ -14,11 +14,14 @@ from tvm import te, tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as tir
 
+from fusetune.core.size import Size, live
+from fusetune.tir.sizes import variable
+
 Expr = Any
 
 
-def long(number: int) -> Expr:
-    return tirx.IntImm("int64", number)
+def long(number: int | Size) -> Expr:
+    return variable(number)
 
 
 class Vector:
@@ -31,7 +34,9 @@ class Vector:
         return self._buffer[index]
 
     def __setitem__(self, index: Expr, value: Expr) -> None:
-        tir.buffer_store(self._buffer, tirx.convert(value).astype(self._buffer.ty.dtype), [index])
+        tir.buffer_store(
+            self._buffer, tirx.convert(live(value)).astype(self._buffer.ty.dtype), [index]
+        )
 
 
 class Variable:
@@ -63,7 +68,7 @@ def parallel(count: int) -> Iterator[Expr]:
 
 @contextmanager
 def serial(count: Expr) -> Iterator[Expr]:
-    with tir.serial(long(0), long(count) if isinstance(count, int) else count) as index:
+    with tir.serial(long(0), long(count) if isinstance(count, int | Size) else count) as index:
         yield index
 
 

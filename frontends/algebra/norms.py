@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import numpy as np
 from tvm import relax
 
+from fusetune.core.size import exact_quotient
 from fusetune.frontends.algebra import elementwise as el
 from fusetune.frontends.algebra.live import op_name
 from fusetune.frontends.algebra.reductions import reduce, variance
 from fusetune.frontends.algebra.shapes import along
-from fusetune.frontends.algebra.tensor import Tensor, arrays_of, emit, emit_several
+from fusetune.frontends.algebra.tensor import Tensor, arrays_of, emit, emit_several, zeros
 from fusetune.frontends.algebra.trace import CURRENT
 
 
@@ -66,7 +66,7 @@ def _channels(x: Tensor) -> int:
     if call is None or op_name(call) != "reshape" or Tensor(call.args[0]).rank < 4:
         return x.shape[1]
     images, channels, *_ = Tensor(call.args[0]).shape
-    return channels if images == x.shape[0] and channels % x.shape[1] == 0 else x.shape[1]
+    return channels if images == x.shape[0] and exact_quotient(channels, x.shape[1]) else x.shape[1]
 
 
 def batch_statistics(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -86,7 +86,7 @@ def batch_norm(
 ) -> Tensor:
     """Normalise by stored statistics, as in inference."""
     axis = x.axis(axis)
-    scale, shift = scale or Tensor(np.ones(mean.shape)), shift or Tensor(np.zeros(mean.shape))
+    scale, shift = scale or Tensor(1.0).broadcast(mean.shape), shift or zeros(mean.shape, "float64")
     weights = [each.astype(x.dtype) for each in (scale, shift, mean, variances)]
     if any(each.shape != x.shape[axis : axis + 1] for each in weights):
         raise ValueError(f"its statistics are not vectors of {x.shape[axis]} channels")

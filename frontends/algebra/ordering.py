@@ -17,12 +17,14 @@ from typing import Any
 import numpy as np
 from tvm import tirx
 
+from fusetune.core.size import most
 from fusetune.frontends.algebra import elementwise as el
 from fusetune.frontends.algebra import loops
 from fusetune.frontends.algebra.indexing import along_axis, gather
 from fusetune.frontends.algebra.lengths import filled, with_length
 from fusetune.frontends.algebra.loops import Expr, Variable, Vector, fixed, long
 from fusetune.frontends.algebra.tensor import Tensor, emit_kernel
+from fusetune.tir.sizes import formula
 
 _SEGMENT = 32
 """The elements of a merged run that one thread writes."""
@@ -48,20 +50,24 @@ def _key(value: Expr, largest: bool) -> Expr:
 
 def _order(x: Any, *, length: int, count: int, largest: bool) -> Any:
     """Return the places of the first `count` of each row of `length`."""
-    size = int(x.shape[0])
-    rows, run = size // length, min(32 * count, 1024) if count <= _LARGEST_SMALL_K else 16
+    size = formula(x.shape[0])
+    is_small = most(count) <= _LARGEST_SMALL_K
+    rows, run = size // length, min(32 * most(count), 1024) if is_small else 16
 
     def write(given: Vector, result: Vector, *scratch: Vector) -> None:
         source, target, merged = (scratch[0], scratch[1]), (scratch[-2], scratch[-1]), run
         _sort_runs(lambda i: _key(given[i], largest), source, rows, length, run, count)
-        while merged < length:
+        while merged < most(length):
             _merge(source, target, rows, length, merged, count)
             source, target, merged = target, source, 2 * merged
         with loops.parallel(rows * count) as i:
             result[i] = source[1][i // count * length + i % count]
 
-    keys, places = str(x.dtype).replace("float", "int"), "int32" if length < 2**31 else "int64"
-    scratch = [(size, keys), (size, places)] * (2 if length > run else 1)
+    keys, places = (
+        str(x.dtype).replace("float", "int"),
+        "int32" if most(length) < 2**31 else "int64",
+    )
+    scratch = [(size, keys), (size, places)] * (2 if most(length) > run else 1)
     return loops.by_statements(write, [x], [(rows * count, "int64"), *scratch])
 
 
@@ -86,13 +92,16 @@ def _sort_runs(
 
 def _merge(source: Runs, target: Runs, rows: int, length: int, run: int, count: int) -> None:
     """Merge each row's runs in pairs. Of equal keys, the left run's comes first."""
-    pairs, segments = -(-length // (2 * run)), -(-min(2 * run, count, length) // _SEGMENT)
-    keys = source[0]
+    pairs, segments = (
+        -(-length // (2 * run)),
+        -(-min(2 * run, most(count), most(length)) // _SEGMENT),
+    )
+    keys, kept = source[0], tirx.min(long(run), long(count))
     with loops.parallel(rows * pairs * segments) as number:
         start = fixed(number // segments % pairs * (2 * run))
         left = fixed(number // (segments * pairs) * length + start)
-        lefts = fixed(tirx.min(length - start, long(min(run, count))))
-        rights = fixed(tirx.max(tirx.min(length - start - run, long(min(run, count))), long(0)))
+        lefts = fixed(tirx.min(length - start, kept))
+        rights = fixed(tirx.max(tirx.min(length - start - run, kept), long(0)))
         first = fixed(number % segments * _SEGMENT)
 
         # How many of the `first` elements before this segment come from the left run?

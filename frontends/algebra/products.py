@@ -8,9 +8,17 @@ from math import prod
 import numpy as np
 from tvm import relax
 
+from fusetune.core.region import are_fixed
 from fusetune.frontends.algebra.indexing import take
 from fusetune.frontends.algebra.reductions import reduce
-from fusetune.frontends.algebra.tensor import Tensor, arrays_of, derived, emit, layer_result
+from fusetune.frontends.algebra.tensor import (
+    Tensor,
+    emit,
+    iota,
+    layer_result,
+    tabled,
+    tables_of,
+)
 
 Labels = Sequence[Hashable]
 Labelled = tuple[Tensor, Labels]
@@ -23,8 +31,9 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
             f"{a.dtype}{list(a.shape)} cannot be multiplied by {b.dtype}{list(b.shape)}"
         )
     result = emit(relax.op.matmul(a.expr, b.expr))
-    if arrays := arrays_of([a, b]):
-        return derived(np.matmul(*arrays), [a, b])
+    left, right = tables_of([a], [-1]), tables_of([b], [-min(2, b.rank)])
+    if left and right and are_fixed(a.shape[-1]):
+        return tabled(np.asarray(np.matmul(*left, *right)), result.shape, [a, b])
     return layer_result(result, b, b.rank - 1) if b.rank > 1 and prod(b.shape[:-2]) == 1 else result
 
 
@@ -74,7 +83,7 @@ def _distinct(x: Tensor, labels: list[str]) -> Labelled:
         if x.shape[second] != length:
             raise ValueError(f"the axes named {repeated[0]!r} differ in size")
         merged = arranged((x, range(x.rank)), [first, second], *([i] for i in others))
-        x = take(merged, Tensor(np.arange(length) * (length + 1)), 0)
+        x = take(merged, iota(length) * (length + 1), 0)
         labels = [labels[i] for i in (first, *others)]
     long = [label for label, size in zip(labels, x.shape, strict=True) if size != 1]
     return x.reshape([size for size in x.shape if size != 1]), long

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from tvm import relax, te, tirx
 
+from fusetune.core.region import are_fixed
 from fusetune.frontends.algebra import elementwise as el
 from fusetune.frontends.algebra.lengths import filled
 from fusetune.frontends.algebra.shapes import flip, squeeze
-from fusetune.frontends.algebra.tensor import Tensor, derived, emit, emit_kernel
+from fusetune.frontends.algebra.tensor import Tensor, emit, emit_kernel, tabled, tables_of
 
 
 def reduce(op: str, x: Tensor, axes: Iterable[int] | None, keep: bool) -> Tensor:
@@ -27,13 +28,15 @@ def reduce(op: str, x: Tensor, axes: Iterable[int] | None, keep: bool) -> Tensor
         return el.greater(reduce(op, x.astype("float32"), chosen, keep), 0)
     if op == "mean" and (not x.is_float or not count):
         return el.divide(reduce("sum", x, chosen, keep), count)
-    if x.array is None:
+    tables = tables_of([x], [axis - x.rank for axis in chosen]) if are_fixed(count) else None
+    if tables is None:
         return emit(getattr(relax.op, op)(x.expr, chosen, keep))
     options: dict[str, Any] = {"dtype": "float64" if x.is_float else x.dtype}
     if op in ("max", "min"):
         options = {"initial": _identity(op, x.dtype)}
-    folded = getattr(np, op)(x.array, tuple(chosen), keepdims=keep, **options)
-    return derived(folded, [x]).astype(x.dtype)
+    folded = np.asarray(getattr(np, op)(tables[0], tuple(chosen), keepdims=keep, **options))
+    shape = [1 if i in chosen else n for i, n in enumerate(x.shape) if keep or i not in chosen]
+    return tabled(folded, shape, [x]).astype(x.dtype)
 
 
 def _identity(op: str, dtype: str) -> Any:

@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from math import gcd, inf
+from math import inf
 from typing import Any
 
 from tvm import tirx
 
+from fusetune.core.size import gcd
 from fusetune.frontends.algebra import loops
 from fusetune.frontends.algebra.indexing import require_indices
 from fusetune.frontends.algebra.lengths import filled
 from fusetune.frontends.algebra.loops import Expr, Vector, fixed
 from fusetune.frontends.algebra.sampling import clamp
 from fusetune.frontends.algebra.tensor import Tensor, emit_kernel
+from fusetune.tir.sizes import formula
 
 _CHANNELS_TOGETHER = 32
 
@@ -115,7 +117,7 @@ def _pool_regions(
     """
     images, channels, height, width = shape
     block, dtype = gcd(channels, _CHANNELS_TOGETHER), str(operands[0].dtype)
-    total = int(operands[2].shape[0]) * size[0] * size[1] * channels
+    total = formula(operands[2].shape[0]) * size[0] * size[1] * channels
     zero, one = tirx.const(0, dtype), tirx.const(1, dtype)
 
     def write(pixels: Vector, corners: Vector, owners: Vector, result: Vector) -> None:

@@ -8,7 +8,9 @@ from typing import Any
 
 from tvm import te, tirx
 
+from fusetune.core.size import live
 from fusetune.frontends.algebra.tensor import Tensor, emit_kernel
+from fusetune.tir.sizes import formula
 
 Expr = Any
 
@@ -31,15 +33,21 @@ def sample_grid(x: Tensor, grid: Tensor, mode: str, padding: str, corners: bool)
     )
 
 
+def _like(value: Expr, number: Any) -> Expr:
+    number = live(number)
+    is_plain = isinstance(number, int | float)
+    return tirx.const(number, value.ty.dtype) if is_plain else number.astype(value.ty.dtype)
+
+
 def clamp(value: Expr, low: float, high: float) -> Expr:
     """NaN gives `low`, so that the result converts to an integer."""
-    least, most = (tirx.const(each, value.ty.dtype) for each in (low, high))
+    least, most = (_like(value, each) for each in (low, high))
     return tirx.Select(value > least, tirx.min(value, most), least)
 
 
 def _padded(at: Expr, length: int, padding: str, corners: bool) -> Expr:
-    low, span = (0.0, length - 1.0) if corners else (-0.5, float(length))
-    if padding == "reflection" and span:
+    low, span = 0.0 if corners else -0.5, _like(at, length - corners)
+    if padding == "reflection" and length > corners:
         turns = (at - low) / (2 * span)
         at = low + 2 * span * tirx.abs(turns - tirx.floor(turns + 0.5))
     return at if padding == "zeros" else clamp(at, 0, length - 1)
@@ -47,7 +55,7 @@ def _padded(at: Expr, length: int, padding: str, corners: bool) -> Expr:
 
 def _tap(point: Expr, tap: Expr, length: int, mode: str, padding: str, corners: bool) -> Expr:
     """Return where one tap of one axis reads, and its weight."""
-    at = (point + 1) * ((length - corners) / 2) - (0 if corners else 0.5)
+    at = (point + 1) * (_like(point, length - corners) / 2) - (0 if corners else 0.5)
     at = clamp(at if mode == "cubic" else _padded(at, length, padding, corners), -_FAR, _FAR)
     if mode == "nearest":
         return tirx.nearbyint(at), tirx.const(1, at.ty.dtype)
@@ -60,7 +68,7 @@ def _tap(point: Expr, tap: Expr, length: int, mode: str, padding: str, corners: 
 
 
 def _sample(x: Any, grid: Any, *, mode: str, padding: str, corners: bool) -> Any:
-    lengths, count = list(map(int, x.shape[2:])), {"nearest": 1, "linear": 2, "cubic": 4}[mode]
+    lengths, count = list(map(formula, x.shape[2:])), {"nearest": 1, "linear": 2, "cubic": 4}[mode]
     taps = [te.reduce_axis((0, count)) for _ in lengths]
 
     def element(*i: Any) -> Any:
@@ -70,7 +78,7 @@ def _sample(x: Any, grid: Any, *, mode: str, padding: str, corners: bool) -> Any
             point = grid(image, *result, len(lengths) - 1 - axis)
             place, weight = _tap(point, tap.var, length, mode, padding, corners)
             indices.append(clamp(tirx.floor(place + 0.5).astype("int64"), 0, length - 1))
-            inside += [place > -0.5, place < length - 0.5]
+            inside += [place > -0.5, place < _like(place, length) - 0.5]
             weights.append(weight)
         term = fold(operator.mul, weights, x(image, channel, *indices))
         return te.sum(tirx.Select(tirx.all(*inside), term, tirx.const(0, x.dtype)), axis=taps)

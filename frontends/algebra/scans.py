@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 from tvm import tirx
 
+from fusetune.core.size import most
 from fusetune.frontends.algebra import loops
 from fusetune.frontends.algebra.indexing import look_up
 from fusetune.frontends.algebra.lengths import filled, with_length
 from fusetune.frontends.algebra.loops import Variable, Vector, fixed, long
 from fusetune.frontends.algebra.shapes import pad
-from fusetune.frontends.algebra.tensor import Tensor, derived, emit_kernel
+from fusetune.frontends.algebra.tensor import Tensor, emit_kernel, iota, tabled, tables_of
+from fusetune.tir.sizes import formula
 
 _CHUNK = 256
 """The elements of a mask that one thread goes through."""
@@ -21,7 +23,7 @@ _CHUNK = 256
 
 def _scan(x: Any, *, multiplies: bool, length: int, inner: int, exclusive: bool) -> Any:
     """In float32, a long sum would soon be too large for its terms to count in full."""
-    size, dtype = int(x.shape[0]), str(x.dtype)
+    size, dtype = formula(x.shape[0]), str(x.dtype)
     wide = "float64" if "float" in dtype else dtype
 
     def write(source: Vector, target: Vector) -> None:
@@ -42,9 +44,9 @@ def _scan(x: Any, *, multiplies: bool, length: int, inner: int, exclusive: bool)
 def scan(op: str, x: Tensor, axis: int, *, exclusive: bool = False) -> Tensor:
     """`op` is `cumsum` or `cumprod`."""
     axis = x.axis(axis)
-    if x.array is not None and not (exclusive and x.size):
+    if (not exclusive or not x.size) and (tables := tables_of([x], [axis - x.rank])):
         wide = "float64" if x.is_float else x.dtype
-        return derived(getattr(np, op)(x.array, axis, wide), [x]).astype(x.dtype)
+        return tabled(getattr(np, op)(tables[0], axis, wide), x.shape, [x]).astype(x.dtype)
     # Padding comes last, so it reaches nothing that is live.
     result = emit_kernel(
         op,
@@ -79,17 +81,19 @@ def true_positions(mask: Tensor) -> Tensor:
     """Return where the flattened `mask` holds, in order: a vector whose length depends on it."""
     if mask.array is not None:
         return Tensor(np.flatnonzero(mask.array))
-    if mask.live and prod(mask.shape[: mask.live.axis]) > 1:
+    if mask.table is not None and mask.table.all():
+        return iota(mask.size)
+    if mask.live and prod(mask.shape[: mask.live.axis]) != 1:
         raise ValueError("the positions in its operand depend on that operand's own length")
     flags = filled(mask.astype("bool"), False).reshape([-1]).astype("int64")
     # In two levels, so that no thread has to count the whole mask.
-    chunk = min(_CHUNK, mask.size)
+    chunk = min(_CHUNK, most(mask.size))
     ranks = scan("cumsum", pad(flags, [(0, -mask.size % chunk)]).reshape([-1, chunk]), 1)
-    if mask.size > chunk:
+    if most(mask.size) > chunk:
         ranks += scan("cumsum", ranks.slice(1, -1, None), 0, exclusive=True)
     ranks = ranks.reshape([-1])
     # An axis of capacity 1 could not be told from others of that size.
-    capacity = max(mask.size, 2)
+    capacity = 2 if mask.size == 1 else mask.size
     positions = emit_kernel(
         "true_positions", _positions, ranks, capacity=capacity, length=mask.size
     )

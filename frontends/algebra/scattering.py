@@ -16,6 +16,7 @@ from tvm import tirx
 from fusetune.frontends.algebra import loops
 from fusetune.frontends.algebra.loops import Expr, Vector, fixed, long
 from fusetune.frontends.algebra.tensor import Tensor, arrays_of, derived, emit_kernel
+from fusetune.tir.sizes import formula
 
 _COLUMNS = 16
 """A cache line of float32."""
@@ -32,8 +33,8 @@ def _combined(reduction: str, old: Expr, new: Expr) -> Expr:
 
 
 def _write(*operands: Any, reduction: str, length: int, count: int, width: int) -> Any:
-    size, place_count, update_count = (int(each.shape[0]) for each in operands)
-    groups, is_shared = -(-width // _COLUMNS), place_count < update_count
+    size, place_count, update_count = (formula(each.shape[0]) for each in operands)
+    groups, is_shared = -(-width // _COLUMNS), place_count != update_count
 
     def write(table: Vector, places: Vector, updates: Vector, result: Vector) -> None:
         with loops.parallel(size) as i:

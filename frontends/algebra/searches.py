@@ -10,12 +10,13 @@ from tvm import tirx
 
 from fusetune.frontends.algebra import loops
 from fusetune.frontends.algebra.loops import Variable, Vector, fixed
-from fusetune.frontends.algebra.tensor import Tensor, emit_kernel
+from fusetune.frontends.algebra.tensor import Tensor, emit_kernel, zeros
+from fusetune.tir.sizes import formula
 
 
 def _bisect(rows: Any, values: Any, *, length: int, right: bool) -> Any:
-    size = int(values.shape[0])
-    per_row = size // (int(rows.shape[0]) // length)
+    size = formula(values.shape[0])
+    per_row = size // (formula(rows.shape[0]) // length)
 
     def write(ordered: Vector, wanted: Vector, result: Vector) -> None:
         with loops.parallel(size) as i:
@@ -34,7 +35,7 @@ def _bisect(rows: Any, values: Any, *, length: int, right: bool) -> Any:
 def search_sorted(rows: Tensor, values: Tensor, *, right: bool) -> Tensor:
     """Return where each value would go in its row. A single row serves all. NaN goes last."""
     if not rows.size or not values.size:
-        return Tensor(np.zeros(values.shape, np.int64))
+        return zeros(values.shape, np.int64)
     length, flat = rows.shape[-1], values.relabelled(None).reshape([-1])
     places = emit_kernel("bisect", _bisect, rows.reshape([-1]), flat, length=length, right=right)
     places.below = length + 1
@@ -42,7 +43,7 @@ def search_sorted(rows: Tensor, values: Tensor, *, right: bool) -> Tensor:
 
 
 def _running_extreme(x: Any, *, length: int, largest: bool) -> Any:
-    size = int(x.shape[0])
+    size = formula(x.shape[0])
 
     def write(source: Vector, result: Vector) -> None:
         with loops.parallel(size // length) as row:
@@ -68,7 +69,7 @@ def where_extreme_so_far(x: Tensor, *, largest: bool) -> Tensor:
 
 
 def _running_log_sum_exp(x: Any, *, length: int) -> Any:
-    size = int(x.shape[0])
+    size = formula(x.shape[0])
 
     def write(source: Vector, result: Vector) -> None:
         with loops.parallel(size // length) as row:

@@ -8,6 +8,8 @@ from itertools import accumulate, pairwise
 import numpy as np
 from tvm import relax
 
+from fusetune.core.region import are_equal, are_fixed, is_within, maximum
+from fusetune.frontends.algebra.borders import bordered
 from fusetune.frontends.algebra.indexing import take
 from fusetune.frontends.algebra.tensor import (
     Number,
@@ -17,6 +19,8 @@ from fusetune.frontends.algebra.tensor import (
     derived,
     emit,
     literals_of,
+    tabled,
+    tables_of,
 )
 
 
@@ -28,7 +32,11 @@ def unsqueeze(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def squeeze(x: Tensor, axes: Iterable[int] | None = None) -> Tensor:
-    dropped = {i for i, n in enumerate(x.shape) if n == 1} if axes is None else {*map(x.axis, axes)}
+    dropped = (
+        {i for i, n in enumerate(x.shape) if are_equal(n, 1)}
+        if axes is None
+        else {*map(x.axis, axes)}
+    )
     if any(x.shape[axis] != 1 for axis in dropped):
         raise ValueError(f"the axes {sorted(dropped)} of the shape {x.shape} are not all of size 1")
     return x.reshape([size for axis, size in enumerate(x.shape) if axis not in dropped])
@@ -58,6 +66,18 @@ def concat(pieces: Sequence[Tensor], axis: int) -> Tensor:
         return first
     if arrays := arrays_of(pieces):
         return derived(np.concatenate(arrays, axis), pieces)
+    lengths = [each.shape[axis] for each in pieces]
+    if (
+        first.size
+        and are_fixed(*lengths[:-1])
+        and (tables := tables_of(pieces, [axis - first.rank]))
+    ):
+        room = np.broadcast_shapes(*(each.take([0], axis).shape for each in tables))
+        spread = [
+            np.broadcast_to(t, (*room[:axis], t.shape[axis], *room[axis + 1 :])) for t in tables
+        ]
+        shape = *first.shape[:axis], sum(lengths), *first.shape[axis + 1 :]
+        return tabled(np.concatenate(spread, axis), shape, pieces)
     return emit(relax.op.concat([each.expr for each in pieces], axis))
 
 
@@ -66,14 +86,17 @@ def stack(pieces: Sequence[Tensor], axis: int) -> Tensor:
 
 
 def split(x: Tensor, sizes: Sequence[int], axis: int) -> list[Tensor]:
-    if sum(sizes) != (length := x.shape[x.axis(axis)]) or min(sizes, default=0) < 0:
+    if not is_within(sum(sizes) - (length := x.shape[x.axis(axis)]), 0, 1) or any(
+        n < 0 for n in sizes
+    ):
         raise ValueError(f"an axis of {length} cannot be split into {list(sizes)}")
     return [x.slice(axis, *bounds) for bounds in pairwise([0, *accumulate(sizes)])]
 
 
 def chunks(x: Tensor, size: int, axis: int) -> list[Tensor]:
     """The last piece may be shorter."""
-    return [x.slice(axis, start, start + size) for start in range(0, x.shape[x.axis(axis)], size)]
+    count = (x.shape[x.axis(axis)] + size - 1) // size
+    return [x.slice(axis, i * size, (i + 1) * size) for i in range(count)]
 
 
 def select(x: Tensor, axis: int, index: int) -> Tensor:
@@ -108,19 +131,23 @@ def pad(
         raise ValueError(f"it has {len(widths)} pairs of widths for {x.rank} axes")
     check_shape([size + sum(pair) for size, pair in zip(x.shape, widths, strict=True)])
     # Padding comes first, since a reflection may read what is then cropped from the other side.
-    padded = _grow(x, [(max(a, 0), max(b, 0)) for a, b in widths], mode, x.like(value))
-    for axis, (before, after) in enumerate(widths):
-        padded = padded.slice(axis, max(-before, 0), after if after < 0 else None)
+    grown = [(maximum(a, 0), maximum(b, 0)) for a, b in widths]
+    padded = _grow(x, grown, mode, x.like(value))
+    for axis, ((before, after), (front, back)) in enumerate(zip(widths, grown, strict=True)):
+        if (before, after) != (front, back):
+            padded = padded.slice(axis, front - before, padded.shape[axis] + after - back)
     return padded
 
 
 def _grow(x: Tensor, widths: Sequence[tuple[int, int]], mode: str, value: Tensor) -> Tensor:
     value, flat = value.astype(x.dtype).reshape([]), [n for pair in widths for n in pair]
-    is_plain = mode == "constant" and x.dtype == "float32" and x.array is None
+    is_plain = mode == "constant" and x.dtype == "float32" and x.array is None and are_fixed(*flat)
     if is_plain and any(flat) and (fill := literals_of([value])) and np.isfinite(fill[0]):
         return emit(relax.op.nn.pad(x.expr, flat, "constant", *fill))
     for axis, pair in enumerate(widths):
-        if any(pair) and mode == "constant":
+        if any(pair) and x.size and not are_fixed(*pair, *[x.shape[axis]] * (mode != "constant")):
+            x = bordered(x, axis, *pair, mode, value)
+        elif any(pair) and mode == "constant":
             borders = [value.broadcast((*x.shape[:axis], n, *x.shape[axis + 1 :])) for n in pair]
             x = concat([borders[0], x, borders[1]], axis)
         elif any(pair):

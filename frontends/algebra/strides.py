@@ -7,9 +7,11 @@ from math import prod
 from typing import Any
 
 import numpy as np
-from tvm import te, tirx
+from tvm import te
 
-from fusetune.frontends.algebra.tensor import Tensor, check_shape, emit_kernel
+from fusetune.core.size import most
+from fusetune.frontends.algebra.tensor import Tensor, check_shape, emit_kernel, zeros
+from fusetune.tir.sizes import variable
 
 
 def _read(x: Any, *, axis: int, sizes: Sequence[int], strides: Sequence[int], start: int) -> Any:
@@ -17,9 +19,9 @@ def _read(x: Any, *, axis: int, sizes: Sequence[int], strides: Sequence[int], st
 
     def element(*i: Any) -> Any:
         steps = (index * stride for index, stride in zip(i[axis:end], strides, strict=True))
-        return x(*i[:axis], sum(steps, tirx.IntImm("int64", start)), *i[end:])
+        return x(*i[:axis], sum(steps, variable(start)), *i[end:])
 
-    new = [tirx.IntImm("int64", size) for size in sizes]
+    new = list(map(variable, sizes))
     return te.compute([*x.shape[:axis], *new, *x.shape[axis + 1 :]], element)
 
 
@@ -30,11 +32,11 @@ def strided(
     axis, live = x.axis(axis), x.live
     check_shape(shape := (*x.shape[:axis], *sizes, *x.shape[axis + 1 :]))
     if 0 in shape:
-        return Tensor(np.zeros(shape, x.dtype))
+        return zeros(shape, x.dtype)
     last = start + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
-    if min([start, *strides]) < 0 or last >= x.shape[axis]:
+    if any(n < 0 for n in (start, *strides)) or last >= x.shape[axis]:
         raise ValueError(f"it reads from {start} to {last} of {x.shape[axis]} elements")
-    long = sorted((i for i, n in enumerate(sizes) if n > 1), key=lambda i: -strides[i])
+    long = sorted((i for i, n in enumerate(sizes) if n != 1), key=lambda i: -most(strides[i]))
     if all(strides[i] == prod(sizes[j] for j in long[k + 1 :]) for k, i in enumerate(long)):
         # Nothing overlaps, so this is a plain view, which fuses.
         kept = x.slice(axis, start, last + 1)

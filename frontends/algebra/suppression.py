@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from tvm import tirx
 
+from fusetune.core.size import most as greatest
 from fusetune.frontends.algebra import elementwise as el
 from fusetune.frontends.algebra import loops
 from fusetune.frontends.algebra.indexing import look_up
@@ -16,6 +17,7 @@ from fusetune.frontends.algebra.scans import true_positions
 from fusetune.frontends.algebra.shapes import stack
 from fusetune.frontends.algebra.symbols import bounds
 from fusetune.frontends.algebra.tensor import Tensor, emit_kernel
+from fusetune.tir.sizes import formula
 
 Box = list[Expr]
 """The low corner's two coordinates, and then the high corner's."""
@@ -41,7 +43,7 @@ def _suppress(*operands: Any, boxes: int, classes: int, most: int) -> Any:
         list its eligible boxes
         while the list has any: keep the best, and drop from the list all that it overlaps
     """
-    lists = int(operands[1].shape[0]) // boxes
+    lists = formula(operands[1].shape[0]) // boxes
 
     def write(
         corners: Vector,
@@ -92,8 +94,8 @@ def non_maximum_suppression(
     if scores.rank != 3 or corners.shape != (scores.shape[0], scores.shape[2], 4):
         raise ValueError(f"boxes of shape {corners.shape} do not fit scores of {scores.shape}")
     _, classes, boxes = scores.shape
-    quota = most if isinstance(most, Tensor) else Tensor(np.int64(most))
-    if (most := min(bounds(quota)[1], boxes)) <= 0 or not scores.size:
+    quota = most if isinstance(most, Tensor) else Tensor(most)
+    if (most := min(boxes, bounds(quota)[1], key=greatest)) <= 0 or not scores.size:
         return Tensor(np.zeros((0, 3), np.int64))
     scores = filled(scores, np.nan)
     eligible = el.equal(scores, scores) if least_score is None else el.greater(scores, least_score)

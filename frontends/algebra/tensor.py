@@ -1,12 +1,12 @@
-"""A tensor of fixed shape, which is either known already or computed at run time."""
+"""A tensor, which is either known already or computed at run time."""
 
 from __future__ import annotations
 
-import json
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import zip_longest
 from math import prod
 from typing import Any, TypeAlias
 
@@ -17,31 +17,47 @@ from tvm import relax
 from fusetune.core.arrays import DTYPES, Array, as_stored
 from fusetune.core.provenance import Provenance, joined_names
 from fusetune.core.quantization import Quantized
+from fusetune.core.region import Whole, are_fixed, current
+from fusetune.core.size import Size, most
 from fusetune.core.view import Shape
 from fusetune.frontends.algebra import bfloat16
 from fusetune.frontends.algebra.live import MIXES, Live, follow
+from fusetune.frontends.algebra.terms import terms_of_sizes
 from fusetune.frontends.algebra.trace import CURRENT, Layer
+from fusetune.operators import calls
+from fusetune.operators.calls import shape_of
+from fusetune.operators.kernels import call_kernel
+from fusetune.operators.shapes import broadcast_shapes, kept_by_slice
+from fusetune.operators.tables import table_of
+from fusetune.tir.sizes import formula, has_known_shape, table, variable
 
 MOST_ELEMENTS = 2**32
 MOST_AXES = 32
+_LARGEST_TABLE = 2**26
+"""Each call computes what would have more elements at the largest sizes."""
 
 Number: TypeAlias = bool | int | float
+"""An int may also be a Size."""
 
 
 def check_shape(shape: Sequence[int]) -> None:
     if len(shape) > MOST_AXES:
         raise ValueError(f"a tensor has {len(shape)} axes, and the limit is {MOST_AXES}")
-    if min(shape, default=0) < 0:
+    if any(size < 0 for size in shape):
         raise ValueError(f"a tensor would have the shape {tuple(shape)}")
-    if prod(max(size, 1) for size in shape) > MOST_ELEMENTS:
+    if prod(max(most(size), 1) for size in shape) > MOST_ELEMENTS:
         raise ValueError(f"a tensor of shape {tuple(shape)} has over {MOST_ELEMENTS:,} elements")
 
 
 class Tensor:
     """`array` holds a constant's values, and is None otherwise. An empty tensor is a constant.
 
+    Over ranges, a length may be a `Size`, and a tensor with such a length is no constant. It may
+    still be a `table`, and a scalar may have a `formula`.
+
     Two facts about integers survive every rearrangement, and save checking them as indices:
-    `origin` is a model input's number with the position in it of each element, and `below` is a
+    `origin` is a model input's number with the position in it of each element (or with None, where
+    it has all the elements), and `below` is a
     bound that the values, none negative, cannot reach.
 
     A constant's `names` are those of the source's weights that it was computed from. With
@@ -51,31 +67,35 @@ class Tensor:
     A tensor of bfloat16 is only ever an input or an output, and is uint16 to Relax.
     """
 
-    origin: tuple[int, Array] | None = None
+    origin: tuple[int, Array | None] | None = None
     below: int | None = None
     is_layer_result = False
     is_weight = False
     names: tuple[str, ...] = ()
     quantized: Quantized | None = None
-    twin: Tensor | None = None
-    """Of a constant that follows the sizes: the same values, as each call computes them."""
 
     def __init__(self, value: Any) -> None:
         """Take a Relax value, or anything that NumPy makes an array of."""
         self.array: Array | None = None
         self.shape: Shape
+        if not isinstance(value, tvm.ir.Expr) and (array := np.asarray(value)).dtype == object:
+            value = _of_sizes(array)
         if not isinstance(value, tvm.ir.Expr):
             self.array = np.asarray(value)
             self.shape, self.dtype = self.array.shape, self.array.dtype.name
+        elif not has_known_shape(value.ty):
+            raise ValueError("the shape of its result is known only at run time")
         else:
-            sizes = getattr(getattr(value.ty, "shape", None), "values", None)
-            if sizes is None or not all(isinstance(size, tvm.tirx.IntImm) for size in sizes):
-                raise ValueError("the shape of its result is known only at run time")
-            self.shape, self.dtype = tuple(map(int, sizes)), str(value.ty.dtype)
-            if 0 in self.shape:
+            self.shape, self.dtype = shape_of(value), str(value.ty.dtype)
+            if 0 not in self.shape:
+                self.expr = value
+            elif are_fixed(*self.shape):
                 self.array = np.zeros(self.shape, self.dtype)
             else:
-                self.expr = value
+                nothing = Tensor(
+                    np.zeros([n if are_fixed(n) else 1 for n in self.shape], self.dtype)
+                )
+                self.expr = CURRENT.get().bind(calls.broadcast(nothing.expr, self.shape))
         check_shape(self.shape)
 
     @cached_property
@@ -88,6 +108,35 @@ class Tensor:
             own = Provenance(self.names, self.quantized, is_weight=self.is_weight)
             CURRENT.get().provenance[constant] = own
         return constant
+
+    @cached_property
+    def table(self) -> Array | None:
+        """Its values at the largest sizes, if others have a corner of those. See tables.py."""
+        if self.array is not None or not current().box:
+            return self.array
+        if (found := table_of(self.expr, CURRENT.get().bindings.get)) is None:
+            return None
+        known = CURRENT.get().provenance.get(found.constant, Provenance())
+        self.names, self.is_weight = known.names, known.is_weight
+        return found.values
+
+    @property
+    def formulas(self) -> list[Whole] | None:
+        """Its elements as whole numbers, if the sizes alone give them."""
+        if self.array is not None:
+            return [int(each) for each in self.array.flat]
+        own = terms_of_sizes(self.expr)
+        return own and [current().canonical(formula(each)) for each in own]
+
+    @property
+    def formula(self) -> Whole | None:
+        """That of a scalar."""
+        return own[0] if self.size == 1 and (own := self.formulas) else None
+
+    @property
+    def is_of_inputs(self) -> bool:
+        """Whether it depends on more than constants and the sizes, as far as is known."""
+        return self.table is None and self.expr not in CURRENT.get().of_sizes
 
     def named(self, *names: str) -> Tensor:
         """Give a new constant the names of the weights that it stands for."""
@@ -113,7 +162,7 @@ class Tensor:
         if live is self.live:
             return self
         trace = CURRENT.get()
-        result = Tensor(trace.bind(relax.op.reshape(self.expr, relax.ShapeExpr(list(self.shape)))))
+        result = Tensor(trace.bind(calls.reshaped(self.expr, self.shape)))
         result.dtype, result.below = self.dtype, self.below
         if live:
             trace.live[result.expr] = live
@@ -142,26 +191,42 @@ class Tensor:
         """Make a number a constant of this tensor's type."""
         if isinstance(value, Tensor):
             return value
+        if isinstance(value, Size):
+            return Tensor(value).astype(self.dtype)
         with np.errstate(over="ignore"):
             return Tensor(np.asarray(value).astype(self.dtype))
 
-    def rearranged(self, numpy: Callable[[Array], Array], op: Callable[[Any], Any]) -> Tensor:
-        """Apply an operator that only moves elements, given for NumPy and for Relax."""
-        if self.array is not None:
+    def rearranged(
+        self, numpy: Callable[[Array], Array], op: Callable[[Any], Any], *numbers: Whole
+    ) -> Tensor:
+        """Apply an operator that only moves elements, given for NumPy and for Relax.
+
+        NumPy's serves only if the `numbers` that it takes are all fixed.
+        """
+        is_fixed = are_fixed(*self.shape, *numbers)
+        if self.array is not None and is_fixed:
             result = derived(numpy(self.array), [self])
             result.quantized = self.quantized and self.quantized.rearranged(numpy)
             return result
         result = emit(op(self.expr))
-        result.origin = self.origin and (self.origin[0], numpy(self.origin[1]))
+        if not is_fixed and are_fixed(*result.shape) and result.table is not None:
+            return tabled(result.table, result.shape, [result])
+        if self.origin and self.origin[1] is not None and is_fixed:
+            result.origin = self.origin[0], numpy(self.origin[1])
         result.below = self.below
+        return result
+
+    def _with_all_elements(self, result: Tensor) -> Tensor:
+        if self.origin and result.origin is None and result.size:
+            result.origin = self.origin
         return result
 
     def astype(self, dtype: str) -> Tensor:
         if dtype == self.dtype:
             return self
-        if self.array is not None:
+        if self.array is not None or (self.table is not None and dtype != "bfloat16" != self.dtype):
             with np.errstate(all="ignore"):
-                return derived(self.array.astype(dtype), [self])
+                return tabled(np.asarray(self.table).astype(dtype), self.shape, [self])
         if dtype not in DTYPES:
             raise ValueError(f"tensors of {dtype} are not supported")
         if self.dtype == "bfloat16":
@@ -179,16 +244,19 @@ class Tensor:
 
     def reshape(self, shape: Sequence[int]) -> Tensor:
         """One size may be -1."""
-        sizes, rest = list(map(operator.index, shape)), -prod(shape)
+        sizes, rest, region = list(map(_whole, shape)), -prod(shape), current()
         if sizes.count(-1) == 1 and rest > 0:
-            sizes[sizes.index(-1)] = self.size // rest
-        if prod(sizes) != self.size or min(sizes, default=0) < 0:
+            sizes[sizes.index(-1)] = region.length(self.size // rest)
+        if not region.is_always(operator.eq, prod(sizes), self.size) or any(n < 0 for n in sizes):
             raise ValueError(f"a tensor of shape {self.shape} cannot take the shape {tuple(shape)}")
         if tuple(sizes) == self.shape:
             return self
-        return self.rearranged(
-            lambda a: a.reshape(sizes), lambda x: relax.op.reshape(x, relax.ShapeExpr(sizes))
+        if 0 in sizes and not are_fixed(*sizes, *self.shape):
+            return zeros(sizes, self.dtype)
+        moved = self.rearranged(
+            lambda a: a.reshape(sizes), lambda x: calls.reshaped(x, sizes), *sizes
         )
+        return self._with_all_elements(moved)
 
     def permute(self, order: Sequence[int]) -> Tensor:
         axes = [self.axis(each) for each in order]
@@ -196,9 +264,10 @@ class Tensor:
             raise ValueError(f"{list(order)} is not an order of {self.rank} axes")
         if axes == sorted(axes):
             return self
-        return self.rearranged(
+        moved = self.rearranged(
             lambda a: a.transpose(axes), lambda x: relax.op.permute_dims(x, axes)
         )
+        return self._with_all_elements(moved)
 
     def move(self, source: int, target: int) -> Tensor:
         order = list(range(self.rank))
@@ -206,16 +275,16 @@ class Tensor:
         return self.permute(order)
 
     def broadcast(self, shape: Sequence[int]) -> Tensor:
-        sizes = tuple(shape)
+        sizes = tuple(map(_whole, shape))
         check_shape(sizes)
-        if np.broadcast_shapes(self.shape, sizes) != sizes:
+        if broadcast_shapes(self.shape, sizes) != sizes:
             raise ValueError(f"a tensor of shape {self.shape} cannot be broadcast to {sizes}")
         if sizes == self.shape:
             return self
-        return self.rearranged(
-            lambda a: np.broadcast_to(a, sizes),
-            lambda x: relax.op.broadcast_to(x, relax.ShapeExpr(list(sizes))),
+        moved = self.rearranged(
+            lambda a: np.broadcast_to(a, sizes), lambda x: calls.broadcast(x, sizes), *sizes
         )
+        return self._with_all_elements(moved)
 
     def slice(self, axis: int, start: int | None, stop: int | None, step: int = 1) -> Tensor:
         """The bounds mean what they do in Python."""
@@ -223,17 +292,32 @@ class Tensor:
         length = self.shape[axis]
         if self.live and self.live.axis == axis:
             return self._live_start(self.live, start, stop, step)
-        kept = range(length)[start:stop:step]
-        if kept == range(length):
+        return self.part(axis, *kept_by_slice(length, start, stop, step), step)
+
+    def part(self, axis: int, first: Whole, count: Whole, step: int = 1) -> Tensor:
+        """Take `count` indices, which all lie inside the axis."""
+        length, count = self.shape[axis], _whole(count)
+        step = 1 if count == 1 else operator.index(step)
+        if count == length and step == 1:
             return self
-        if not kept:
-            return Tensor(np.zeros((*self.shape[:axis], 0, *self.shape[axis + 1 :]), self.dtype))
-        step = kept.step if len(kept) > 1 else 1
-        end = kept[-1] + (1 if step > 0 else -1)
+        if count == 0:
+            return zeros((*self.shape[:axis], 0, *self.shape[axis + 1 :]), self.dtype)
+        last = first + (count - 1) * step
+        if not are_fixed(length, first, count):
+            low = first if step > 0 else last
+            kept = self.rearranged(
+                np.asarray, lambda x: calls.sliced(x, axis, low, count, abs(step)), first, count
+            )
+            return (
+                kept
+                if step > 0
+                else kept.rearranged(lambda a: np.flip(a, axis), lambda x: relax.op.flip(x, axis))
+            )
+        end = last + (1 if step > 0 else -1)
         end = end if end >= 0 else -length - 1
         return self.rearranged(
-            lambda a: a[(*[np.s_[:]] * axis, np.s_[kept.start : end : step])],
-            lambda x: relax.op.strided_slice(x, [axis], [kept.start], [end], [step]),
+            lambda a: a[(*[np.s_[:]] * axis, np.s_[first:end:step])],
+            lambda x: relax.op.strided_slice(x, [axis], [first], [end], [step]),
         )
 
     def _live_start(self, live: Live, start: int | None, stop: int | None, step: int) -> Tensor:
@@ -287,6 +371,38 @@ def derived(array: Array, sources: Sequence[Tensor]) -> Tensor:
     return result
 
 
+def tabled(values: Array, shape: Sequence[Whole], sources: Sequence[Tensor] = ()) -> Tensor:
+    """Return the tensor with that `table`. It is a constant if its shape is fixed."""
+    x = derived(values.reshape([1] * (len(shape) - values.ndim) + [*values.shape]), sources)
+    for axis, length in enumerate(shape):
+        if x.shape[axis] != 1:
+            x = x.part(axis, 0, length)
+    return x.broadcast(shape)
+
+
+def zeros(shape: Sequence[Whole], dtype: Any) -> Tensor:
+    return Tensor(np.zeros((), dtype)).broadcast(shape)
+
+
+def iota(count: Whole, dtype: str = "int64") -> Tensor:
+    """Return 0, 1 and so on."""
+    check_shape([count])
+    return tabled(np.arange(current().largest(count)).astype(dtype), [count])
+
+
+def _whole(number: Any) -> Whole:
+    return current().length(number) if isinstance(number, Size) else operator.index(number)
+
+
+def _of_sizes(numbers: Array) -> Any:
+    own = [current().canonical(each) for each in numbers.flat]
+    if are_fixed(*own):
+        return np.array(own).reshape(numbers.shape)
+    trace = CURRENT.get()
+    listed = trace.bind(relax.op.shape_to_tensor(relax.ShapeExpr(list(map(variable, own)))))
+    return trace.bind(calls.reshaped(listed, numbers.shape))
+
+
 def emit(call: Any, *, is_elementwise: bool = False) -> Tensor:
     return Tensor(_bind(call, is_elementwise))
 
@@ -324,25 +440,33 @@ def emit_kernel(
     is_elementwise: bool = False,
     **attrs: Any,
 ) -> Tensor:
-    """Emit an operator that Relax lacks, from its tensor expression `define(*operands, **attrs)`.
-
-    Records know it by `name` and `attrs`, and so outlive a change in how TVM prints it.
-    """
-    return emit(
-        CURRENT.get().builder.call_te(
-            lambda *tensors: define(*tensors, **attrs),
-            *(each.expr for each in operands),
-            primfunc_name_hint=name,
-            primfunc_attrs={"fusetune.operator": json.dumps({"op": name, "attrs": attrs})},
-        ),
-        is_elementwise=is_elementwise,
-    )
+    """Emit an operator that Relax lacks, as the tensor expression `define(*operands, **attrs)`."""
+    exprs, builder = [each.expr for each in operands], CURRENT.get().builder
+    call = call_kernel(builder, name, partial(define, **attrs), exprs, attrs)
+    return emit(call, is_elementwise=is_elementwise)
 
 
 def arrays_of(tensors: Sequence[Tensor]) -> list[Array] | None:
     """Return the tensors' values, if all are constants."""
     arrays = [each.array for each in tensors if each.array is not None]
     return arrays if len(arrays) == len(tensors) else None
+
+
+def tables_of(tensors: Sequence[Tensor], whole: Container[int] = ()) -> list[Array] | None:
+    """Return their tables, if all have one and it is worth storing what they broadcast to.
+
+    Along the axes in `whole`, which count from the end, they have their full lengths.
+    """
+    tables = []
+    for x in tensors:
+        if (values := x.table) is None:
+            return None
+        own = zip(range(-x.rank, 0), values.shape, x.shape, strict=True)
+        shape = [current().largest(length) if axis in whole else n for axis, n, length in own]
+        tables.append(values if x.array is not None else np.broadcast_to(values, shape))
+    lengths = zip_longest(*(reversed(each.shape) for each in tables), fillvalue=1)
+    is_stored = prod(map(max, lengths)) <= _LARGEST_TABLE or arrays_of(tensors)
+    return tables if is_stored else None
 
 
 def literals_of(tensors: Sequence[Tensor]) -> list[float] | None:
@@ -359,19 +483,24 @@ def combine(
     tensors = [first, *map(first.like, rest)]
     if len(dtypes := dict.fromkeys(each.dtype for each in tensors)) > 1:
         raise ValueError(f"its operands have different types: {' and '.join(dtypes)}")
-    check_shape(np.broadcast_shapes(*(each.shape for each in tensors)))
-    if (arrays := arrays_of(tensors)) is None:
+    check_shape(shape := broadcast_shapes(*(each.shape for each in tensors)))
+    if (arrays := tables_of(tensors)) is None:
         return emit(op(*(each.expr for each in tensors)))
     with np.errstate(all="ignore"):
         result = np.asarray(numpy(*arrays))
     typed = result if result.dtype == bool else result.astype(first.dtype, copy=False)
-    return derived(typed, tensors)
+    return tabled(typed, shape, tensors)
 
 
 def known(value: Any, what: str) -> Array:
     """Return the values of an operand or an attribute that has to be known at build time."""
     if not isinstance(value, Tensor):
         return np.asarray(value)
+    if value.array is None and (own := terms_of_sizes(value.expr)):
+        tables = list(map(table, own))
+        for each in tables:
+            current().only(each, f"its {what}")
+        return np.array([each.flat[0] for each in tables], value.dtype).reshape(value.shape)
     if value.array is None:
         raise ValueError(
             f"its {what} depends on the values of the inputs, and a module needs it to be fixed; "
@@ -381,7 +510,9 @@ def known(value: Any, what: str) -> Array:
 
 
 def integers(value: Any, what: str) -> list[int]:
-    return [int(each) for each in known(value, what).reshape(-1)]
+    """Like `known`, but any of them may be a Size."""
+    x = value if isinstance(value, Tensor) else Tensor(value)
+    return x.formulas or list(map(int, known(x, what).flat))
 
 
 def integer(value: Any, what: str) -> int:

@@ -14,8 +14,11 @@ from tvm import relax
 from fusetune.core.arrays import Array
 from fusetune.core.errors import FusetuneError, summarize
 from fusetune.core.provenance import Provenance
+from fusetune.core.region import Undecided, current
 from fusetune.core.state import State
 from fusetune.frontends.algebra.live import Live
+from fusetune.operators.calls import is_constant, op_name, operands
+from fusetune.tir.sizes import plain_type
 
 
 @dataclass(frozen=True)
@@ -41,12 +44,9 @@ class Branch:
 
 
 class Trace:
-    """`label` names the source's operator that is being translated. A model that `has_ranges` is
-    imported at several sizes, which must all be spelled alike.
-    """
+    """`label` names the source's operator that is being translated."""
 
-    def __init__(self, has_ranges: bool = False) -> None:
-        self.has_ranges = has_ranges
+    def __init__(self) -> None:
         self.builder = relax.BlockBuilder()
         self.bindings: dict[Any, Any] = {}
         self.requirements: list[Any] = []
@@ -73,12 +73,18 @@ class Trace:
         """These two are for halves.py."""
         self.live: dict[Any, Live] = {}
         """The values with an axis whose length depends on the inputs' values."""
+        self.of_sizes: set[Any] = set()
+        """The values that are computed from the numbers of sizes, and from constants alone."""
         self._numbers = itertools.count()
 
     def bind(self, expr: Any) -> Any:
         typed = self.builder.normalize(expr)
-        var = relax.Var(f"v{next(self._numbers)}", typed.ty)
+        var = relax.Var(f"v{next(self._numbers)}", plain_type(typed.ty))
         self.bindings[var], self.layer_names[var] = typed, self.layer
+        if self.of_sizes or op_name(typed) == "shape_to_tensor":
+            read = [each for each in operands(typed) if not is_constant(each)]
+            if self.of_sizes.issuperset(read) and (read or op_name(typed) == "shape_to_tensor"):
+                self.of_sizes.add(var)
         return var
 
 
@@ -88,12 +94,12 @@ CURRENT: ContextVar[Trace] = ContextVar("trace")
 @contextmanager
 def translating(label: str, layer: str = "") -> Iterator[None]:
     """Name the source's operator in whatever goes wrong with it, now or at run time."""
-    trace = CURRENT.get()
+    trace, region = CURRENT.get(), current()
     outer = trace.label, trace.layer
-    trace.label, trace.layer = label, layer or trace.layer
+    trace.label, trace.layer, region.cause = label, layer or trace.layer, label
     try:
         yield
-    except FusetuneError:
+    except (FusetuneError, Undecided):
         raise
     except Exception as error:
         is_ours = type(error) is ValueError and "\n" not in str(error)
@@ -101,3 +107,4 @@ def translating(label: str, layer: str = "") -> Iterator[None]:
         raise FusetuneError(f"cannot import {label}: {reason}") from error
     finally:
         trace.label, trace.layer = outer
+        region.cause = trace.label

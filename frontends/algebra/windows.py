@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fusetune.core.arrays import Array
+from fusetune.core.region import are_fixed, maximum, minimum
+from fusetune.core.size import Size
 
 
 @dataclass(frozen=True)
@@ -22,15 +24,21 @@ class Window:
     after: int = 0
 
     def __post_init__(self) -> None:
-        if min(self.taps, self.stride, self.dilation) < 1:
+        if any(n < 1 for n in (self.taps, self.stride, self.dilation)):
             raise ValueError("its window sizes, strides and dilations must be at least 1")
 
     @property
     def span(self) -> int:
         return (self.taps - 1) * self.dilation + 1
 
+    @property
+    def is_fixed(self) -> bool:
+        return are_fixed(*vars(self).values())
+
     def count(self, ceil: bool = False) -> int:
         """With `ceil`, a last window may overhang, unless it would start in the padding."""
+        if ceil and not self.is_fixed:
+            return self.rounding_up().count()
         room = self.before + self.length + self.after - self.span
         count = (room + ceil * (self.stride - 1)) // self.stride + 1
         if ceil and (count - 1) * self.stride >= self.before + self.length:
@@ -47,12 +55,12 @@ class Window:
 
     def rounding_up(self) -> Window:
         """Return the axis whose plain count is this one's with `ceil`, at every length."""
-        most = max(self.span - 1, self.after)
-        return replace(self, after=min(self.after + self.stride - 1, most))
+        most = maximum(self.span - 1, self.after)
+        return replace(self, after=minimum(self.after + self.stride - 1, most))
 
     def same(self, *, upper: bool) -> Window:
         """Pad so that each stride of the input gives one result. An odd element goes `upper`."""
-        total = max((self.length - 1) // self.stride * self.stride + self.span - self.length, 0)
+        total = maximum((self.length - 1) // self.stride * self.stride + self.span - self.length, 0)
         before = (total + (not upper)) // 2
         return replace(self, before=before, after=total - before)
 
@@ -74,7 +82,7 @@ def make_windows(
         raise ValueError("it has no spatial axes")
 
     def each(values: Sequence[int] | None, default: int, count: int) -> list[int]:
-        values = [int(value) for value in values or [default]]
+        values = [n if isinstance(n, Size) else int(n) for n in values or [default]]
         if len(values) not in (1, rank, count):
             raise ValueError(f"{values} does not fit {rank} spatial axes")
         return values * (count // len(values))
@@ -89,4 +97,5 @@ def geometry(windows: Sequence[Window]) -> tuple[list[int], list[int], list[int]
     if len(windows) > 3:
         raise ValueError(f"it has {len(windows)} spatial axes, and 1 to 3 are supported")
     padding = [w.before for w in windows] + [w.after for w in windows]
-    return [w.stride for w in windows], padding, [w.dilation for w in windows]
+    strides, dilations = [w.stride for w in windows], [w.dilation for w in windows]
+    return list(map(int, strides)), list(map(int, padding)), list(map(int, dilations))

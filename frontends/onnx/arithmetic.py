@@ -9,8 +9,6 @@ from functools import partial
 from functools import reduce as fold
 from typing import Any
 
-import numpy as np
-
 from fusetune.frontends.algebra import activations as act
 from fusetune.frontends.algebra import elementwise as el
 from fusetune.frontends.algebra import reductions
@@ -21,7 +19,7 @@ from fusetune.frontends.algebra.products import einsum, matmul, scaled
 from fusetune.frontends.algebra.reductions import reduce
 from fusetune.frontends.algebra.scans import scan
 from fusetune.frontends.algebra.shapes import flip
-from fusetune.frontends.algebra.tensor import Tensor, integer, integers
+from fusetune.frontends.algebra.tensor import Tensor, integer, integers, iota, zeros
 from fusetune.frontends.onnx.node import Node, dtype_name
 from fusetune.frontends.onnx.precision import cast, source_dtype
 
@@ -42,7 +40,7 @@ def _clip(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
 def _is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
     if bool(detect_negative) != bool(detect_positive):
         return el.equal(x, math.inf if detect_positive else -math.inf)
-    return el.is_infinite(x) if detect_positive else Tensor(np.zeros(x.shape, bool))
+    return el.is_infinite(x) if detect_positive else zeros(x.shape, bool)
 
 
 def _gemm(
@@ -122,7 +120,7 @@ def _det(x: Tensor) -> Tensor:
     if x.rank < 2 or x.shape[-1] != x.shape[-2]:
         raise ValueError(f"a tensor of shape {x.shape} is not of square matrices")
     factors, pivots = lu_factor(x)
-    swaps = el.not_equal(pivots, Tensor(np.arange(x.shape[-1])).astype(pivots.dtype))
+    swaps = el.not_equal(pivots, iota(x.shape[-1]).astype(pivots.dtype))
     diagonal = einsum("...ii->...i", [factors])
     return reduce("prod", el.where(swaps, -diagonal, diagonal), [-1], False).astype(x.dtype)
 

@@ -16,6 +16,7 @@ import numpy as np
 from onnx import GraphProto
 
 from fusetune.core.errors import data_dependent
+from fusetune.core.region import are_equal, unrolled
 from fusetune.frontends.algebra import elementwise as el
 from fusetune.frontends.algebra import shapes
 from fusetune.frontends.algebra.converters import Converter, convert
@@ -58,7 +59,7 @@ def _either(condition: Tensor, a: Any, b: Any) -> Any:
 def _if(
     condition: Tensor, *, then_branch: GraphProto, else_branch: GraphProto, node: Node
 ) -> Sequence[Any]:
-    if (condition := condition.reshape([])).array is not None:
+    if (condition := _decided(condition.reshape([]))).array is not None:
         return tuple(node.run(then_branch if condition.array else else_branch, []))
     trace, results = CURRENT.get(), []
     sides = {"then": (condition, then_branch), "else": (el.invert(condition), else_branch)}
@@ -66,6 +67,11 @@ def _if(
         results.append(_guarded(taken, node, graph, []))
         trace.branches.append(Branch(f"the {side}_branch of {trace.label}", (taken.expr,)))
     return tuple(_either(condition, *results))
+
+
+def _decided(condition: Tensor) -> Tensor:
+    holds = condition.formula
+    return condition if holds is None else Tensor(not are_equal(holds, 0))
 
 
 def _stacked(pieces: Sequence[Tensor], axis: int) -> Tensor:
@@ -77,10 +83,11 @@ def _loop(
 ) -> Sequence[Any]:
     """Where the inputs decide the end, every trip up to the limit runs, used or not."""
     limit = entries(trips)[0] if trips else Tensor(np.iinfo(np.int64).max)
+    limit = Tensor(unrolled(limit.formula)) if limit.formula is not None else limit
     most, made = bounds(limit)[1], Tensor(np.int64(0))
     state, rows, going = list(carried), [], (condition or Tensor(True)).reshape([])
     for number in range(most):
-        going = _either(going, settled(el.greater(limit, number)), Tensor(False))
+        going = _decided(_either(going, settled(el.greater(limit, number)), Tensor(False)))
         if going.array is not None and not going.array:
             break
         if going.array is None and most > MOST_ITERATIONS:
@@ -118,7 +125,7 @@ def _scan(
     ]
     if any(is_live_on(each, 0) for each in scanned):
         raise data_dependent(f"at {CURRENT.get().label}")
-    for step in range(scanned[0].shape[0]):
+    for step in range(unrolled(scanned[0].shape[0])):
         pairs = zip(scanned, operands[-num_scan_inputs:], strict=True)
         items = [like(shapes.select(x, 0, step), given) for x, given in pairs]
         results = node.run(body, [*state, *items])

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from fusetune.core.region import maximum, minimum
+from fusetune.core.size import most
 from fusetune.frontends.algebra import elementwise as el
 from fusetune.frontends.algebra import live_shapes, shapes
 from fusetune.frontends.algebra.converters import Converter
-from fusetune.frontends.algebra.indexing import look_up
 from fusetune.frontends.algebra.lengths import length_of, with_length
 from fusetune.frontends.algebra.live_shapes import (
     is_live_on,
@@ -21,54 +22,62 @@ from fusetune.frontends.algebra.live_shapes import (
     reshaped,
     sliced,
 )
-from fusetune.frontends.algebra.symbols import are_equal, as_count, bounds, entries, settled
+from fusetune.frontends.algebra.symbols import (
+    are_equal,
+    as_count,
+    bounds,
+    capacity_for,
+    entries,
+    settled,
+)
 from fusetune.frontends.algebra.tensor import (
     MOST_ELEMENTS,
     Tensor,
-    arrays_of,
-    check_shape,
     integer,
     integers,
+    iota,
     known,
 )
-from fusetune.frontends.algebra.unfolded import bordered, unfolded, whole_numbers
 from fusetune.frontends.onnx.node import Node
 from fusetune.frontends.onnx.precision import like
-
-
-def _long(number: int) -> Tensor:
-    return Tensor(np.int64(number))
+from fusetune.operators.shapes import broadcast_shapes
 
 
 def _capacity(size: Tensor, what: str) -> int:
     """A size that depends on the inputs needs a limit, as the length of a live axis has."""
-    most = bounds(size)[1]
-    return most if most <= MOST_ELEMENTS else integer(size, what)
+    capacity = capacity_for(size)
+    return capacity if most(capacity) <= MOST_ELEMENTS else integer(size, what)
+
+
+def _is_live(size: Tensor) -> bool:
+    return size.formula is None
 
 
 def _shape(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
     if not (axes := range(x.rank)[start:end]):
         return Tensor(np.zeros(0, np.int64))
+    if not x.live:
+        return Tensor([x.shape[axis] for axis in axes])
     return shapes.stack([length_of(x, axis) for axis in axes], 0)
 
 
 def _size(x: Tensor) -> Tensor:
-    return x.live.count * (x.size // x.shape[x.live.axis]) if x.live else _long(x.size)
+    return x.live.count * (x.size // x.shape[x.live.axis]) if x.live else Tensor(x.size)
 
 
 def _expand(x: Tensor, shape: Tensor) -> Tensor:
     sizes = entries(shape)
-    sizes = [*[_long(1)] * (x.rank - len(sizes)), *sizes]
+    sizes = [*[Tensor(1)] * (x.rank - len(sizes)), *sizes]
     x = x.reshape([*[1] * (len(sizes) - x.rank), *x.shape])
-    made = {i: n for i, n in enumerate(sizes) if n.array is None and x.shape[i] == 1}
+    made = {i: n for i, n in enumerate(sizes) if _is_live(n) and x.shape[i] == 1}
     for axis, size in enumerate(sizes):
-        if size.array is None and axis not in made:
+        if _is_live(size) and axis not in made:
             # A size of 1 leaves the axis as it is, and any other must be the axis's own.
             own = length_of(x, axis)
             if not are_equal(size, own):
                 require_equal(el.where(el.equal(size, 1), own, size), own)
-            sizes[axis] = _long(1)
-    x = x.broadcast(np.broadcast_shapes(x.shape, tuple(_capacity(n, "shape") for n in sizes)))
+            sizes[axis] = Tensor(1)
+    x = x.broadcast(broadcast_shapes(x.shape, tuple(_capacity(n, "shape") for n in sizes)))
     for axis, size in made.items():
         x = with_length(x, axis, as_count(size, x.shape[axis]))
     return x
@@ -85,7 +94,7 @@ def _tile(x: Tensor, repeats: Tensor) -> Tensor:
         raise ValueError(f"it has {len(counts)} repeats for {x.rank} axes")
     tiled = shapes.tile(x, [_capacity(each, "repeats") for each in counts])
     for axis, count in enumerate(counts):
-        if count.array is None:
+        if _is_live(count):
             tiled = with_length(tiled, axis, as_count(count * x.shape[axis], tiled.shape[axis]))
     return tiled
 
@@ -93,15 +102,15 @@ def _tile(x: Tensor, repeats: Tensor) -> Tensor:
 def _range(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
     if not (step := known(delta, "range").item()):
         raise ValueError("its step is 0")
-    if start.is_float or (start.array is not None and limit.array is not None):
-        first, last = (known(each, "range").item() for each in (start, limit))
-        check_shape([count := max(math.ceil((last - first) / step), 0)])
-        return Tensor(first + np.arange(count) * step).astype(start.dtype)
+    if start.is_float:
+        first, last = [each.astype("float64").reshape([]) for each in (start, limit)]
+        count = maximum(integer(el.ceil((last - first) / step), "range"), 0)
+        return (first + iota(count, "float64") * step).astype(start.dtype)
     (first,), (last,) = entries(start), entries(limit)
     span = last - first if step > 0 else first - last
     length = settled(span if abs(step) == 1 else el.floor_divide(span + (abs(step) - 1), abs(step)))
-    capacity = max(_capacity(length, "range"), 0)
-    values = (first + Tensor(np.arange(capacity) * step)).astype(start.dtype)
+    capacity = maximum(_capacity(length, "range"), 0)
+    values = (first + iota(capacity) * step).astype(start.dtype)
     return with_length(values, 0, as_count(length, capacity))
 
 
@@ -113,15 +122,17 @@ def _reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
         length_of(x, i) if not allowzero and bounds(n) == (0, 0) else n
         for i, n in enumerate(entries(shape))
     ]
-    if not (unknown := [i for i, n in enumerate(given) if n.array is None]):
+    if not (unknown := [i for i, n in enumerate(given) if _is_live(n)]):
         return reshaped(x, [integer(n, "shape") for n in given])
     axis = unknown[0]
     sizes = [1 if i == axis else integer(n, "shape") for i, n in enumerate(given)]
     if -1 in sizes:
         capacity = x.shape[x.live.axis]
-        factor = bounds(given[axis])[1] // capacity
+        factor = bounds(given[axis])[1] // most(capacity)
         factor = (
-            factor if 0 < factor < x.size and are_equal(given[axis], x.live.count * factor) else 1
+            factor
+            if 0 < factor < most(x.size) and are_equal(given[axis], x.live.count * factor)
+            else 1
         )
         sizes[sizes.index(-1)] = x.size // (capacity * factor * -math.prod(sizes))
     result = reshaped(x, [*sizes[:axis], -1, *sizes[axis + 1 :]])
@@ -143,22 +154,12 @@ def _squeeze(x: Tensor, axes: Any = None) -> Tensor:
     return shapes.squeeze(live_shapes.pinned(x, 1) if is_pinned else x, chosen)
 
 
-def _window(x: Tensor, axis: int, start: Tensor, stop: Tensor, step: int) -> Tensor:
-    """Slice a constant by looking up, so that all of it is stored."""
-    places = sliced(Tensor(np.arange(x.shape[axis])), 0, start, stop, step)
-    first = whole_numbers(places.slice(0, 0, 1))
-    return look_up(x, first + Tensor(np.arange(places.size) * step), axis, "clip")
-
-
-def _slice(
-    x: Tensor, starts: Any, ends: Any, axes: Any = None, steps: Any = None, *, node: Node
-) -> Tensor:
+def _slice(x: Tensor, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Tensor:
     firsts, lasts = entries(starts), entries(ends)
     chosen = range(len(firsts)) if axes is None else integers(axes, "axes")
     strides = [1] * len(firsts) if steps is None else integers(steps, "steps")
     for axis, start, stop, step in zip(chosen, firsts, lasts, strides, strict=True):
-        is_window = x.axis(axis) in node.moving and arrays_of([x, start, stop])
-        x = (_window if is_window else sliced)(x, axis, start, stop, step)
+        x = sliced(x, axis, start, stop, step)
     return x
 
 
@@ -166,23 +167,19 @@ def _split(
     x: Tensor, split: Any = None, *, axis: int = 0, num_outputs: int = 0, node: Node
 ) -> Sequence[Tensor]:
     if split is not None and (sizes := entries(split)):
-        if not is_live_on(x, axis) and all(each.array is not None for each in sizes):
+        if not is_live_on(x, axis) and all(not _is_live(each) for each in sizes):
             return tuple(shapes.split(x, integers(split, "split"), axis))
-        edges = [_long(0), *map(settled, accumulate(sizes))]
+        edges = [Tensor(0), *map(settled, accumulate(sizes))]
         require_equal(edges[-1], length_of(x, axis))
         return tuple(sliced(x, axis, *pair, 1) for pair in pairwise(edges))
     count = num_outputs or len(node.outputs)
     size = el.floor_divide(length_of(x, axis) + (count - 1), count)
-    if size.array is None:
-        return tuple(sliced(x, axis, settled(size * i), size * (i + 1), 1) for i in range(count))
-    return tuple(
-        x.slice(axis, i * int(size.array), (i + 1) * int(size.array)) for i in range(count)
-    )
+    return tuple(sliced(x, axis, settled(size * i), size * (i + 1), 1) for i in range(count))
 
 
 def _border(x: Tensor, axis: int, width: Tensor, value: Tensor) -> Tensor:
     capacity = _capacity(width, "pads")
-    require_range(width, 0, max(capacity, 0) + 1, "pads")
+    require_range(width, 0, maximum(capacity, 0) + 1, "pads")
     block = value.broadcast((*x.shape[:axis], capacity, *x.shape[axis + 1 :]))
     return with_length(block, axis, as_count(width, capacity))
 
@@ -194,7 +191,6 @@ def _pad(
     axes: Tensor | None = None,
     *,
     mode: str = "constant",
-    node: Node,
 ) -> Tensor:
     sides, widths = entries(pads), [(0, 0)] * x.rank
     is_missing = value is None or (isinstance(value, Tensor) and not value.size)
@@ -203,17 +199,14 @@ def _pad(
     for axis, *pair in zip(
         map(x.axis, chosen), sides[: len(chosen)], sides[len(chosen) :], strict=True
     ):
-        if mode == "constant" and (is_live_on(x, axis) or any(n.array is None for n in pair)):
+        if mode == "constant" and (is_live_on(x, axis) or any(_is_live(n) for n in pair)):
             before, after = (_border(x, axis, width, value) for width in pair)
             x = live_shapes.joined([before, x, after], axis)
         else:
             widths[axis] = integer(pair[0], "pads"), integer(pair[1], "pads")
     # ONNX crops first, and reflects or wraps only what is left.
-    x = shapes.pad(x, [(min(a, 0), min(b, 0)) for a, b in widths])
-    for axis in sorted(node.moving) if x.size and not x.live else ():
-        front, back = (max(each, 0) for each in widths[axis])
-        x, widths[axis] = bordered(unfolded(x), axis, front, back, mode, value), (0, 0)
-    return shapes.pad(x, [(max(a, 0), max(b, 0)) for a, b in widths], mode, value)
+    x = shapes.pad(x, [(minimum(a, 0), minimum(b, 0)) for a, b in widths])
+    return shapes.pad(x, [(maximum(a, 0), maximum(b, 0)) for a, b in widths], mode, value)
 
 
 CONVERTERS: dict[str, Converter] = {

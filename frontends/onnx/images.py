@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from fusetune.core.region import maximum
 from fusetune.frontends.algebra import elementwise as el
 from fusetune.frontends.algebra import pools
 from fusetune.frontends.algebra.converters import Converter, convert
@@ -19,7 +20,7 @@ from fusetune.frontends.algebra.convolutions import (
     lengthened,
 )
 from fusetune.frontends.algebra.folding import col2im
-from fusetune.frontends.algebra.indexing import scatter, take
+from fusetune.frontends.algebra.indexing import positions, scatter, take
 from fusetune.frontends.algebra.reductions import reduce
 from fusetune.frontends.algebra.tensor import Tensor, integers
 from fusetune.frontends.algebra.windows import Window, make_windows
@@ -75,7 +76,7 @@ def _conv_transpose(
     for i, w in enumerate(windows) if output_shape or "SAME" in auto_pad else ():
         wanted = output_shape[i - len(windows)] if output_shape else w.length * w.stride
         whole, extra = (w.length - 1) * w.stride + w.span, w.after - longer[i].after
-        before = (max(whole + extra - wanted, 0) + (auto_pad != "SAME_UPPER")) // 2
+        before = (maximum(whole + extra - wanted, 0) + (auto_pad != "SAME_UPPER")) // 2
         longer[i] = replace(w, before=before, after=whole - before - wanted)
     return convolve_transposed(x, weight, bias, longer, group)
 
@@ -124,11 +125,13 @@ def _max_pool(
     if not node.gives(1):
         return [pooled]
     found = pools.where_largest(x, [w.places(w.count(ceil)) for w in windows])
-    image = np.arange(np.prod(x.shape[2:]))
+    image = np.arange(prod(x.shape[2:]))
     if storage_order:
         found = take(Tensor(image.reshape(x.shape[:1:-1]).T.reshape(-1)), found, 0)
-    starts = np.arange(x.shape[0] * x.shape[1]).reshape(*x.shape[:2], *[1] * len(windows))
-    return pooled, found + Tensor(starts * image.size)
+    starts = positions(x.shape[:2])
+    return pooled, found + ((starts[0] * x.shape[1] + starts[1]) * image.size).reshape(
+        [*x.shape[:2], *[1] * len(windows)]
+    )
 
 
 def _average_pool(

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-import numpy as np
 import onnx
 
 from fusetune.frontends.algebra import elementwise as el
@@ -15,7 +14,7 @@ from fusetune.frontends.algebra.converters import Converter
 from fusetune.frontends.algebra.pools import sum_pool
 from fusetune.frontends.algebra.reductions import reduce
 from fusetune.frontends.algebra.shapes import along, concat, pad, repeat
-from fusetune.frontends.algebra.tensor import Tensor
+from fusetune.frontends.algebra.tensor import Tensor, iota
 from fusetune.frontends.algebra.windows import Window
 from fusetune.frontends.onnx.node import Node, dtype_name
 
@@ -133,8 +132,8 @@ def _attention(
         k, v = concat([past_key, k], 2), concat([past_value, v], 2)
     (_, heads, queries, _), keys = q.shape, k.shape[2]
 
-    masks, columns = [], Tensor(np.arange(keys))
-    rows = Tensor(np.arange(queries)[:, None] + (past_key.shape[2] if past_key else 0))
+    masks, columns = [], iota(keys)
+    rows = iota(queries).reshape([-1, 1]) + (past_key.shape[2] if past_key else 0)
     if lengths:
         masks.append(el.less(columns, along(lengths, 0, 4)))
         rows = rows + (along(lengths, 0, 4) - queries)

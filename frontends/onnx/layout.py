@@ -12,7 +12,7 @@ from fusetune.frontends.algebra import indexing, shapes
 from fusetune.frontends.algebra.converters import Converter
 from fusetune.frontends.algebra.literals import judged
 from fusetune.frontends.algebra.live_shapes import indexable, matched
-from fusetune.frontends.algebra.tensor import Tensor, integer, integers, known
+from fusetune.frontends.algebra.tensor import Tensor, integer, integers, iota, known
 from fusetune.frontends.onnx.node import dtype_name
 from fusetune.frontends.onnx.precision import cast, source_dtype
 
@@ -38,8 +38,8 @@ def _constant(
 
 
 def _eye_like(x: Tensor, *, dtype: int = 0, k: int = 0) -> Tensor:
-    rows, columns = x.shape
-    eye = Tensor(np.eye(rows, columns, k, np.float32)).relabelled(x.live)
+    rows, columns = indexing.positions(x.shape)
+    eye = el.equal(columns - rows, k).astype("float32").relabelled(x.live)
     return cast(eye, dtype_name(dtype) if dtype else source_dtype(x))
 
 
@@ -75,7 +75,7 @@ def _trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
 
 def _one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -> Tensor:
     count, axis = integer(depth, "depth"), indices.axis(axis, 1)
-    places = shapes.along(Tensor(np.arange(count)), axis, indices.rank + 1)
+    places = shapes.along(iota(count), axis, indices.rank + 1)
     given = shapes.unsqueeze(indices.astype("int64"), [axis])
     is_on = el.either(el.equal(given, places), el.equal(given, places - count))
     return el.where(is_on, shapes.select(values, 0, 1), shapes.select(values, 0, 0))

@@ -19,7 +19,7 @@ from fusetune.frontends.algebra.indexing import take
 from fusetune.frontends.algebra.products import matmul, scaled
 from fusetune.frontends.algebra.reductions import reduce, softmax
 from fusetune.frontends.algebra.shapes import chunks
-from fusetune.frontends.algebra.tensor import Tensor
+from fusetune.frontends.algebra.tensor import Tensor, iota, zeros
 from fusetune.frontends.onnx import arithmetic, images, recurrent
 
 _ACTIVATIONS: dict[str, tuple[str, ...]] = {
@@ -148,10 +148,10 @@ def _embed_norm(
     mask_index_type: int = 1,
 ) -> Sequence[Tensor]:
     """`mask_index_type` only tells shape inference whether the second output exists."""
-    positions = positions or Tensor(np.arange(ids.shape[1]))
+    positions = positions or iota(ids.shape[1])
     pairs = (words, ids), (places, positions), (segment_table, segments)
     total = _sum(*(take(table, at, 0, from_end=False) for table, at in pairs if table and at))
-    seen = el.equal(mask, 1).astype("int32") if mask else Tensor(np.zeros(ids.shape, np.int32))
+    seen = el.equal(mask, 1).astype("int32") if mask else zeros(ids.shape, np.int32)
     return (
         norms.layer_norm(total, -1, scale, shift, epsilon),
         reduce("sum", seen, [1], False),

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fusetune.core.region import are_equal, maximum
 from fusetune.frontends.algebra import elementwise as el
-from fusetune.frontends.algebra.attention import attend, share_heads
+from fusetune.frontends.algebra.attention import attend, causal_mask, share_heads
 from fusetune.frontends.algebra.converters import Converter
 from fusetune.frontends.algebra.indexing import positions, scatter, take
 from fusetune.frontends.algebra.products import matmul
@@ -21,7 +22,7 @@ from fusetune.frontends.algebra.shapes import (
     stack,
     unsqueeze,
 )
-from fusetune.frontends.algebra.tensor import Tensor, integer
+from fusetune.frontends.algebra.tensor import Tensor, integer, iota
 
 
 def _heads(x: Tensor, count: int) -> Tensor:
@@ -39,7 +40,7 @@ def _unpadded(mask: Tensor, batch: int, keys: int) -> Tensor:
         return unsqueeze(el.greater(mask, 0), [1, 2][: 4 - mask.rank])
     if mask.shape not in ((batch,), (2 * batch,)):
         raise ValueError(f"a mask of shape {mask.shape} is not supported")
-    places = Tensor(np.arange(keys)).astype(mask.dtype)
+    places = iota(keys).astype(mask.dtype)
     ends, *starts = (along(each, 0, 4) for each in chunks(mask, batch, 0))
     is_before = el.less(places, ends)
     return el.both(is_before, el.greater_equal(places, starts[0])) if starts else is_before
@@ -58,14 +59,14 @@ def _attend(
     """Padding is not hidden outright: `filter_value` is added to its scores."""
     (batch, _, queries, _), keys = q.shape, k.shape[2]
     masks = [bias] if bias else []
-    causal = Tensor(np.tri(queries, keys, keys - queries, bool)) if unidirectional else None
+    causal = causal_mask(queries, keys, keys - queries) if unidirectional else None
     if mask:
         unpadded = _unpadded(mask, batch, keys)
         # The future has float32's lowest score, so a row whose padding has it too sees all alike.
         if causal and filter_value <= np.finfo(np.float32).min:
             unpadded, causal = el.both(unpadded, causal), None
         masks.append(el.where(unpadded, q.like(0), filter_value))
-    masks += [causal] if causal and queries > 1 else []
+    masks += [causal] if causal and queries != 1 else []
     return _merged(attend(q, k, v, masks, scale or None))
 
 
@@ -159,7 +160,7 @@ def _rotary_embedding(
         cos, sin = (each.slice(1, 0, rotary_embedding_dim // 2) for each in (cos, sin))
     heads = _heads(x, num_heads or x.shape[-1] // (2 * cos.shape[1]))
     if places.rank < 2:
-        places = places.reshape([1, 1]) + Tensor(np.arange(heads.shape[2])).astype(places.dtype)
+        places = places.reshape([1, 1]) + iota(heads.shape[2]).astype(places.dtype)
     result = _rotated(heads, places, cos, sin, interleaved)
     return result if x.rank == 4 else _merged(result)
 
@@ -191,13 +192,13 @@ def _group_query_attention(
         q, k, v = split(_heads(query, sum(counts)), counts, 1)
     total, queries = integer(total_length, "total_sequence_length"), q.shape[2]
     ends = lasts.astype("int64").reshape([-1, 1]) + 1
-    places = Tensor(np.arange(queries)[None]) + (0 if total == queries else ends - queries)
+    places = iota(queries).reshape([1, -1]) + (0 if are_equal(total, queries) else ends - queries)
     if do_rotary:
         if not (cos and sin):
             raise ValueError("do_rotary needs cos_cache and sin_cache")
         q, k = (_rotated(each, places, cos, sin, rotary_interleaved) for each in (q, k))
-    capacity = max(total, past_key.shape[2] if past_key else 0)
-    columns, rows = Tensor(np.arange(capacity)), unsqueeze(places, [1, 3])
+    capacity = maximum(total, past_key.shape[2] if past_key else 0)
+    columns, rows = iota(capacity), unsqueeze(places, [1, 3])
 
     def appended(past: Tensor | None, new: Tensor) -> Tensor:
         old = past or new.slice(2, 0, 0)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,8 +29,6 @@ class Node:
     opset: int
     outputs: Sequence[str]
     run: Callable[[onnx.GraphProto, Sequence[Any]], list[Any]]
-    moving: Collection[int] = ()
-    """Its axes in `Varying.moving`."""
 
     def gives(self, position: int) -> bool:
         return any(self.outputs[position : position + 1])

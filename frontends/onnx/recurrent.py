@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from fusetune.core.region import unrolled
 from fusetune.frontends.algebra import elementwise as el
 from fusetune.frontends.algebra.converters import Converter, convert
 from fusetune.frontends.algebra.products import matmul
@@ -73,6 +74,7 @@ def _unroll(
         raise ValueError(f"its hidden_size is not that of its weights, {hidden}")
     x = x.move(0, layout)
     steps, batch, _ = x.shape
+    steps = unrolled(steps)
     zeros = x.like(0).broadcast([len(backwards), batch, hidden])
     bias = bias or x.like(0).broadcast([len(backwards), 2 * weight.shape[1]])
     functions = list(

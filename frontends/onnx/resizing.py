@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce as fold
 from typing import Any
 
 import numpy as np
@@ -12,52 +13,48 @@ from fusetune.core.arrays import Array
 from fusetune.frontends.algebra import elementwise as el
 from fusetune.frontends.algebra import resampling
 from fusetune.frontends.algebra.converters import Converter
-from fusetune.frontends.algebra.indexing import look_up
 from fusetune.frontends.algebra.live_shapes import matched
 from fusetune.frontends.algebra.regions import roi_align
 from fusetune.frontends.algebra.sampling import sample_grid
-from fusetune.frontends.algebra.shapes import along
-from fusetune.frontends.algebra.tensor import Tensor, known
+from fusetune.frontends.algebra.shapes import along, select
+from fusetune.frontends.algebra.symbols import ratio, settled
+from fusetune.frontends.algebra.tensor import Tensor, integer, integers, known
 from fusetune.frontends.onnx.node import Node
 
 
-def _given(value: Any, what: str) -> list[Any]:
-    """Opset 11 needs an empty tensor in the place of an operand that is left out."""
-    return [] if value is None else list(known(value, what).reshape(-1).tolist())
-
-
 def _extents(
-    lengths: Sequence[int], scales: Any, sizes: Any, policy: str
-) -> list[tuple[int, float]]:
-    """Return each axis's new length, and its scale."""
-    factors, counts = _given(scales, "scales"), _given(sizes, "sizes")
-    if len(counts or factors) != len(lengths):
+    lengths: Sequence[int], scales: Tensor | None, sizes: Tensor | None, policy: str
+) -> list[tuple[int, Tensor]]:
+    """Return each axis's new length, and its scale in float64."""
+    given = sizes or scales
+    if given is None or given.size != len(lengths):
         raise ValueError(f"it needs either scales or sizes for {len(lengths)} axes")
-    if not counts:
-        pairs = zip(lengths, factors, strict=True)
-        return [(int(np.float32(length) * np.float32(factor)), factor) for length, factor in pairs]
-    factors = [count / length for count, length in zip(counts, lengths, strict=True)]
+    if not sizes:
+        factors = [settled(select(given.reshape([-1]), 0, i)) for i in range(given.size)]
+        products = (each.like(length) * each for length, each in zip(lengths, factors, strict=True))
+        counts = [integer(each.astype("int64"), "scales") for each in products]
+        return [
+            (count, each.astype("float64")) for count, each in zip(counts, factors, strict=True)
+        ]
+    counts = integers(sizes, "sizes")
+    factors = list(map(ratio, counts, lengths))
     if policy == "stretch":
         return list(zip(counts, factors, strict=True))
     if policy not in ("not_larger", "not_smaller"):
         raise ValueError(f"keep_aspect_ratio_policy={policy!r} is not supported")
-    factor = min(factors) if policy == "not_larger" else max(factors)
-    return [(int(length * factor + 0.5), factor) for length in lengths]
+    factor = settled(fold(el.minimum if policy == "not_larger" else el.maximum, factors))
+    return [(integer((factor * n + 0.5).astype("int64"), "sizes"), factor) for n in lengths]
+
+
+def _present(value: Any) -> Tensor | None:
+    """Opset 11 needs an empty tensor in the place of an operand that is left out."""
+    x = value if isinstance(value, Tensor | None) else Tensor(np.float32(value))
+    return x if x and x.size else None
 
 
 def _cropped(length: int, count: int, start: float, end: float) -> Array:
     fractions = np.linspace(start, end, count) if count > 1 else np.array([(start + end) / 2])
     return np.asarray(fractions * (length - 1), np.float32)
-
-
-def _moved(
-    x: Tensor, axis: int, count: int, convention: str, scale: float | None, rule: str | None
-) -> Tensor:
-    """Resize with no table, whose values would follow the sizes. With no `rule`, it is linear."""
-    at = resampling.moving_coordinates(convention, x.shape[axis], count, scale)
-    if rule:
-        return look_up(x, resampling.nearest_indices(at, rule), axis, "clip")
-    return resampling.blend(x, axis, at)
 
 
 def _resize(
@@ -82,30 +79,30 @@ def _resize(
     convention = coordinate_transformation_mode
     if node.opset < 11:
         scales, convention = scales or roi, "asymmetric"
-    chosen = [x.axis(axis) for axis in axes or range(x.rank)]
-    extents = _extents([x.shape[a] for a in chosen], scales, sizes, keep_aspect_ratio_policy)
+    chosen, scales = [x.axis(axis) for axis in axes or range(x.rank)], _present(scales)
+    lengths = [x.shape[axis] for axis in chosen]
+    extents = _extents(lengths, scales, _present(sizes), keep_aspect_ratio_policy)
     nearest, inside = {}, Tensor(True)
-    is_by_sizes = not _given(scales, "scales") and keep_aspect_ratio_policy == "stretch"
+    is_by_sizes = not scales and keep_aspect_ratio_policy == "stretch"
     by_lengths = convention if is_by_sizes or convention == "align_corners" else None
-    for i, (axis, (count, scale)) in enumerate(zip(chosen, extents, strict=True)):
-        length, old_rule = x.shape[axis], "ceil" if scale < 1 else "floor"
-        rule = old_rule if node.opset < 11 else nearest_mode
-        if axis in node.moving and x.size and count:
-            how = convention, None if is_by_sizes else scale, rule if mode == "nearest" else None
-            x = _moved(x, axis, count, *how)
-            continue
+    for i, (axis, length, (count, scale)) in enumerate(zip(chosen, lengths, extents, strict=True)):
         if convention == "tf_crop_and_resize":
-            at = _cropped(length, count, *_given(roi, "roi")[i :: len(chosen)])
-            inside = el.both(inside, along(Tensor((at >= 0) & (at <= length - 1)), axis, x.rank))
-        elif scale == 1:
+            places = _cropped(
+                int(length), int(count), *known(roi, "roi").ravel()[i :: len(chosen)].tolist()
+            )
+            at, is_inside = Tensor(places), Tensor((places >= 0) & (places <= length - 1))
+            inside = el.both(inside, along(is_inside, axis, x.rank))
+        elif scale.array == 1:
             continue
         else:
             at = resampling.source_coordinates(convention, length, count, scale)
         if mode == "nearest":
-            nearest[axis] = resampling.rounded(at, rule)
+            is_old = node.opset < 11
+            rule = ("ceil" if el.less(scale, 1).formula else "floor") if is_old else nearest_mode
+            nearest[axis] = resampling.nearest_indices(at, rule)
         else:
             cubic = cubic_coeff_a if mode == "cubic" else None
-            kind = resampling.Filter(cubic, scale if antialias else 1, bool(exclude_outside))
+            kind = resampling.Filter(cubic, scale if antialias else None, bool(exclude_outside))
             x = resampling.interpolate(x, axis, at, kind, by_lengths)
     return el.where(inside, resampling.pick_nearest(x, nearest), extrapolation_value)
 

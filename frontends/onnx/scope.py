@@ -11,7 +11,6 @@ import onnx
 from onnx import AttributeProto, FunctionProto, NodeProto, TypeProto, helper
 
 from fusetune.core.errors import FusetuneError
-from fusetune.frontends.onnx.varying import Varying
 
 OLDEST_OPSET = 7
 _STANDARD = ("", "ai.onnx")
@@ -46,7 +45,6 @@ class Scope:
     opset: int
     arguments: Mapping[str, AttributeProto] = field(default_factory=dict)
     depth: int = 0
-    varying: Varying = field(default_factory=Varying)
 
     @staticmethod
     def of(model: onnx.ModelProto) -> Scope:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fusetune.core.size import most
 from fusetune.frontends.algebra import elementwise as el
 from fusetune.frontends.algebra.converters import Converter
 from fusetune.frontends.algebra.distinct import distinct
@@ -25,7 +26,7 @@ from fusetune.frontends.algebra.scans import compress, true_positions
 from fusetune.frontends.algebra.shapes import chunks, concat, stack
 from fusetune.frontends.algebra.suppression import non_maximum_suppression
 from fusetune.frontends.algebra.symbols import as_count, bounds, entries
-from fusetune.frontends.algebra.tensor import Tensor
+from fusetune.frontends.algebra.tensor import Tensor, iota
 
 
 def _scalar(value: Tensor | None) -> Tensor | None:
@@ -69,7 +70,7 @@ def _compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tenso
         raise ValueError(f"its condition has the shape {condition.shape}, and is not a vector")
     mask = with_capacity(filled(condition, False), 0, x.shape[axis])
     if is_live_on(x, axis):
-        mask = el.both(mask, el.less(Tensor(np.arange(mask.size)), length_of(x, axis)))
+        mask = el.both(mask, el.less(iota(mask.size), length_of(x, axis)))
     return compress(x, mask, axis)
 
 
@@ -83,11 +84,11 @@ def _top_k(
 ) -> Sequence[Tensor]:
     """Where no order is asked for, a sorted one serves."""
     (count,), size = entries(k), x.shape[x.axis(axis)]
-    if count.array is not None and not is_live_on(x, axis):
-        return top_k(x, int(count.array), axis, largest=bool(largest))
+    if count.formula is not None and not is_live_on(x, axis):
+        return top_k(x, count.formula, axis, largest=bool(largest))
     require_range(count, 0, size + 1, "k")
     require_at_most(count, length_of(x, axis))
-    capacity = min(bounds(count)[1], size)
+    capacity = min(size, bounds(count)[1], key=most)
     length = as_count(count, capacity)
     return [
         with_length(each, axis, length) for each in top_k(x, capacity, axis, largest=bool(largest))

@@ -8,7 +8,7 @@ from fusetune.frontends.algebra.converters import Converter
 from fusetune.frontends.algebra.fourier import dft
 from fusetune.frontends.algebra.indexing import take
 from fusetune.frontends.algebra.shapes import along, pad, select, stack, unsqueeze
-from fusetune.frontends.algebra.tensor import Tensor, integer, known
+from fusetune.frontends.algebra.tensor import Tensor, integer, iota, known
 from fusetune.frontends.onnx.node import Node, dtype_name
 from fusetune.frontends.onnx.precision import cast
 
@@ -71,7 +71,7 @@ def _stft(
         )
     if step < 1 or not 1 <= length <= samples:
         raise ValueError(f"{samples} samples have no frames of {length} that are {step} apart")
-    places = Tensor(np.arange(0, samples - length + 1, step)[:, None] + np.arange(length))
+    places = iota((samples - length) // step + 1).reshape([-1, 1]) * step + iota(length)
 
     def framed(part: Tensor) -> Tensor:
         return take(part, places, 1) * window if window else take(part, places, 1)

@@ -18,9 +18,8 @@ from fusetune.frontends.onnx.exact import run_in_float64
 from fusetune.frontends.onnx.node import dtype_name
 from fusetune.frontends.onnx.qdq_form import in_qdq_form
 from fusetune.frontends.onnx.reference import OnnxReference
-from fusetune.frontends.onnx.sizes.walk import follow_sizes, surveyed
 from fusetune.frontends.onnx.translate import check_operators, opset_of, translate
-from fusetune.frontends.onnx.varying import Varying
+from fusetune.frontends.regions import over_regions
 from fusetune.frontends.sizes import Declared, Sizing, fix_sizes
 
 
@@ -43,9 +42,9 @@ def import_onnx(proto: onnx.ModelProto, given: Given, path: Path | None = None) 
                 weight.CopyFrom(onnx.numpy_helper.from_array(changed[weight.name], weight.name))
         return import_onnx(other, given)
 
-    def model(varying: Varying, sizing: Sizing) -> Model:
+    def model(sizing: Sizing) -> Model:
         traced = trace_graph(
-            sizing, lambda own: translate(spelled, dict(zip(names, own, strict=True)), varying)
+            sizing, lambda own: translate(spelled, dict(zip(names, own, strict=True)))
         )
         return Model(
             traced,
@@ -53,13 +52,11 @@ def import_onnx(proto: onnx.ModelProto, given: Given, path: Path | None = None) 
             sizing,
             reference,
             reweighted=reweighted,
-            resized=partial(model, varying),
-            follow_sizes=partial(follow_sizes, spelled, sizing, varying),
             steered=reference.steered if traced.taps else None,
             exact=partial(run_in_float64, proto),
         )
 
-    return [model(surveyed(spelled, each), each) for each in fix_sizes(declared, given)]
+    return over_regions(fix_sizes(declared, given), model, reference)
 
 
 def _declared(value: onnx.ValueInfoProto) -> Declared:

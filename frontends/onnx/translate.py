@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,6 +16,7 @@ from onnx import GraphProto, NodeProto, helper
 
 from fusetune.core.arrays import CODES
 from fusetune.core.errors import FusetuneError, unsupported_operators
+from fusetune.core.region import are_fixed
 from fusetune.frontends.algebra.codes import encoded
 from fusetune.frontends.algebra.converters import convert
 from fusetune.frontends.algebra.halves import HALVES, read_by_a_jump
@@ -44,7 +44,6 @@ from fusetune.frontends.onnx.order import in_order, model_nodes, node_label
 from fusetune.frontends.onnx.precision import can_jump, computed, source_dtype, typed_like
 from fusetune.frontends.onnx.scope import OLDEST_OPSET, Scope, operator_of, schema_of, tensor_type
 from fusetune.frontends.onnx.stretches import quantizers
-from fusetune.frontends.onnx.varying import OUTPUTS, Varying, key_of
 
 _FAMILIES = (
     *(arithmetic, control, extents, images, layers, layout, recurrent, resizing),
@@ -92,12 +91,9 @@ def check_operators(model: onnx.ModelProto) -> None:
         raise unsupported_operators((operator_of(node), node_label(node)) for node in missing)
 
 
-def translate(
-    model: onnx.ModelProto, inputs: Mapping[str, Tensor], varying: Varying
-) -> list[Tensor]:
+def translate(model: onnx.ModelProto, inputs: Mapping[str, Tensor]) -> list[Tensor]:
     values = {name: computed(each) for name, each in inputs.items()}
-    outputs = _run_graph(replace(Scope.of(model), varying=varying), {}, model.graph, [], values)
-    outputs = varying.results(OUTPUTS, outputs, list)
+    outputs = _run_graph(Scope.of(model), {}, model.graph, [], values)
     for i, declared in enumerate(model.graph.output):
         if not isinstance(outputs[i], Tensor):
             raise FusetuneError(f"output {declared.name!r} is not a tensor; remove that output")
@@ -130,10 +126,10 @@ def _run_graph(
         if values[name].array is None:
             CURRENT.get().taps[name] = values[name].expr
     with translating(f"the outputs of the graph {graph.name!r}"):
-        return read(values, (each.name for each in graph.output))
+        return _read(values, (each.name for each in graph.output))
 
 
-def read(values: Values, names: Iterable[str]) -> list[Any]:
+def _read(values: Values, names: Iterable[str]) -> list[Any]:
     try:
         return [values[name] if name else None for name in names]
     except KeyError as error:
@@ -154,14 +150,10 @@ def _run_nodes(scope: Scope, nodes: Sequence[NodeProto], values: Values) -> None
 
 
 def _run_node(scope: Scope, node: NodeProto, values: Values) -> Sequence[Any]:
-    operands, op = read(values, node.input), operator_of(node)
+    operands, op = _read(values, node.input), operator_of(node)
     if op in CONVERTERS and not scope.function(node):
-        key, run = key_of(node), partial(_run_graph, scope, values)
-        facts = Node(scope.opset, node.output, run, scope.varying.moving.get(key, ()))
-        attributes = plain_attributes(scope, node)
-        return scope.varying.results(
-            key, operands, lambda own: converted(op, own, attributes, facts)
-        )
+        facts = Node(scope.opset, node.output, partial(_run_graph, scope, values))
+        return _converted(op, operands, _attributes(scope, node), facts)
     inner, body = scope.entered(node, map(_type, operands))
     own = dict.fromkeys(body.input) | dict(zip(body.input, operands, strict=False))
     _run_nodes(inner, body.node, own)
@@ -170,10 +162,14 @@ def _run_node(scope: Scope, node: NodeProto, values: Values) -> Sequence[Any]:
 
 
 def _type(x: Any) -> onnx.TypeProto:
-    return tensor_type(x.dtype, x.shape) if isinstance(x, Tensor) else onnx.TypeProto()
+    if not isinstance(x, Tensor):
+        return onnx.TypeProto()
+    return tensor_type(x.dtype, [n if are_fixed(n) else str(n) for n in x.shape])
 
 
-def converted(op: str, operands: list[Any], attributes: Mapping[str, Any], node: Node) -> list[Any]:
+def _converted(
+    op: str, operands: list[Any], attributes: Mapping[str, Any], node: Node
+) -> list[Any]:
     # The optimisers write empty names even for last operands that a converter does not take.
     while operands and operands[-1] is None and op.startswith("com.microsoft"):
         operands.pop()
@@ -186,8 +182,8 @@ def converted(op: str, operands: list[Any], attributes: Mapping[str, Any], node:
     else:
         found = convert(CONVERTERS[op], operands, attributes, node)
     results = [found] if isinstance(found, Tensor) else list(found)
-    if has_live_axes:
-        # Of a shape that has a live axis, the other sizes are constants.
+    if has_live_axes or CURRENT.get().of_sizes:
+        # Of a shape that has a live or a ranged axis, the other sizes are constants.
         results = [settled(each) if isinstance(each, Tensor) else each for each in results]
     used = (x for i, x in enumerate(results) if node.gives(i) and isinstance(x, Tensor))
     if can_jump(op, (each.dtype for each in used)):
@@ -195,7 +191,7 @@ def converted(op: str, operands: list[Any], attributes: Mapping[str, Any], node:
     return results if op in _SET_THEIR_TYPES else typed_like(results, operands)
 
 
-def plain_attributes(scope: Scope, node: NodeProto) -> dict[str, Any]:
+def _attributes(scope: Scope, node: NodeProto) -> dict[str, Any]:
     return {n: _plain(helper.get_attribute_value(a)) for n, a in scope.attributes(node).items()}
 
 

@@ -10,13 +10,15 @@ from typing import Any
 import numpy as np
 
 from fusetune.frontends.algebra import activations as act
+from fusetune.frontends.algebra import elementwise as el
 from fusetune.frontends.algebra import norms, pools, resampling
 from fusetune.frontends.algebra.converters import Converter
 from fusetune.frontends.algebra.convolutions import convolve, convolve_transposed, lengthened
 from fusetune.frontends.algebra.products import matmul
 from fusetune.frontends.algebra.reductions import softmax
 from fusetune.frontends.algebra.shapes import along, pad
-from fusetune.frontends.algebra.tensor import Tensor
+from fusetune.frontends.algebra.symbols import ratio
+from fusetune.frontends.algebra.tensor import Tensor, integer
 from fusetune.frontends.algebra.windows import make_windows
 
 Sizes = Sequence[int] | None
@@ -113,7 +115,7 @@ def _adaptive_pool(
     kind: str, x: Tensor, *, output_size: Sizes = None, layout: str = "", out_layout: str = ""
 ) -> Tensor:
     def compute(image: Tensor) -> Tensor:
-        sizes = np.broadcast_to(output_size or image.shape[2:], 2).tolist()
+        sizes = np.broadcast_to(output_size, 2).tolist() if output_size else image.shape[2:]
         return pools.adaptive_pool(kind, image, sizes)
 
     return _channels_first(2, x, layout, out_layout, compute)
@@ -221,16 +223,16 @@ def _resize(
         nearest = {}
         for axis, count in zip((2, 3), size, strict=True):
             length = image.shape[axis]
-            at = resampling.source_coordinates(convention, length, count, count / length)
+            at = resampling.source_coordinates(convention, length, count, ratio(count, length))
             if method != "nearest_neighbor":
                 kind = resampling.Filter(
-                    cubic_alpha if "cubic" in method else None, 1, bool(cubic_exclude)
+                    cubic_alpha if "cubic" in method else None, None, bool(cubic_exclude)
                 )
                 image = resampling.interpolate(image, axis, at, kind)
             else:
                 # Relay allows for a coordinate that rounding has moved off a whole number.
                 at = at + {"floor": 1e-5, "ceil": -1e-5}.get(rule, 0)
-                nearest[axis] = resampling.rounded(
+                nearest[axis] = resampling.nearest_indices(
                     at, "round_prefer_ceil" if rule == "round" else rule
                 )
         return resampling.pick_nearest(image, nearest)
@@ -248,7 +250,10 @@ def _upsampling(
     align_corners: bool = False,
 ) -> Tensor:
     _, _, height, width = _relaid(x, layout, "NCHW").shape
-    size = [math.floor(height * scale_h + 0.5), math.floor(width * scale_w + 0.5)]
+    size = [
+        integer(el.floor(Tensor(float(s)) * n + 0.5), "size")
+        for s, n in ((scale_h, height), (scale_w, width))
+    ]
     mode = "align_corners" if align_corners else "asymmetric"
     return _resize(
         x,

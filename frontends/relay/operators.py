@@ -16,6 +16,7 @@ from fusetune.frontends.algebra import indexing, reductions, shapes
 from fusetune.frontends.algebra.converters import Converter
 from fusetune.frontends.algebra.reductions import reduce
 from fusetune.frontends.algebra.tensor import MOST_AXES, Tensor, check_shape
+from fusetune.operators.shapes import kept_by_slice
 
 Axes = Sequence[int] | int | None
 
@@ -127,7 +128,7 @@ def _strided_slice(
     for i, axis in enumerate(range(max(len(begin), len(end))) if axes is None else _listed(axes)):
         start, stop, step = (next(iter(each[i:]), None) for each in (begin, end, strides or ()))
         if slice_mode == "size":
-            start = range(x.shape[x.axis(axis)])[start:].start
+            start = kept_by_slice(x.shape[x.axis(axis)], start, None, 1)[0]
             stop, step = None if stop is None or stop < 0 else start + stop, 1
         x = x.slice(axis, start, stop, 1 if step is None else step)
     return x

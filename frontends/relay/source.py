@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import codecs
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 from pathlib import Path
+
+import tvm
 
 from fusetune.core.arrays import DTYPES, Array
 from fusetune.core.errors import FusetuneError
@@ -15,6 +16,7 @@ from fusetune.frontends.algebra.trace import CURRENT
 from fusetune.frontends.file_kinds import misread
 from fusetune.frontends.inputs import Given
 from fusetune.frontends.model import Model, numbered_outputs
+from fusetune.frontends.regions import over_regions
 from fusetune.frontends.relay import syntax, weights
 from fusetune.frontends.relay.parser import METADATA, MOST_CHARACTERS, parse
 from fusetune.frontends.relay.tensor_files import read_metadata, read_weights
@@ -50,12 +52,18 @@ def import_relay(path: Path, given: Given) -> list[Model]:
             return translate(program, [named[name] for name in params], named)
 
         def model(sizing: Sizing) -> Model:
-            traced = trace_graph(sizing, translation)
-            reference = UnscheduledReference(traced.module, inputs, traced)
-            own = Model(traced, numbered_outputs(traced.outputs), sizing, reference, notes, models)
-            return replace(own, resized=model, has_fixed_reference=True, exact=reference.exact)
+            def fixed(sizes: Mapping[str, int]) -> tvm.IRModule:
+                is_own = not sizing.ranges and sizes.items() <= sizing.sizes.items()
+                return (
+                    traced if is_own else trace_graph(sizing.fixed_at(sizes), translation)
+                ).module
 
-        return list(map(model, fix_sizes(declared, given)))
+            traced = trace_graph(sizing, translation)
+            reference = UnscheduledReference(fixed, sizing, traced)
+            names = numbered_outputs(traced.outputs)
+            return Model(traced, names, sizing, reference, notes, models, exact=reference.exact)
+
+        return over_regions(fix_sizes(declared, given), model)
 
     return models({})
 

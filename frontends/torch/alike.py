@@ -1,8 +1,9 @@
-"""Tells whether two exported programs compute the same, at some points of a region."""
+"""Tells whether two traced graphs compute the same, at some points of a region."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
 from itertools import zip_longest
 from typing import Any
@@ -14,21 +15,33 @@ from torch.utils import _pytree as pytree
 
 from fusetune.core.arrays import Array
 from fusetune.frontends.torch.size_expressions import SYMBOLIC, Expressions, expression, value_of
+from fusetune.frontends.torch.translate import input_nodes
 
-_MAY_BE_SKIPPED = ("alias", "contiguous", "expand", "reshape", "slice", "to", "view")
+_MAY_BE_SKIPPED = (*("alias", "clone", "contiguous", "expand"), *("reshape", "slice", "to", "view"))
 """Tracing leaves these out where it can tell that they change nothing."""
+
+
+@dataclass(frozen=True)
+class Outlined:
+    """`sources` has what tells each placeholder from the others: a name, or a constant's values."""
+
+    graph: fx.Graph
+    inputs: Sequence[fx.Node]
+    sources: Mapping[fx.Node, Any]
+
+    @staticmethod
+    def of(program: ExportedProgram) -> Outlined:
+        specs = zip(program.graph.nodes, program.graph_signature.input_specs, strict=False)
+        sources = {n: program.constants.get(s.target, s.target or n.name) for n, s in specs}
+        return Outlined(program.graph, input_nodes(program), sources)
 
 
 class _Outline:
     """A program's `calls` that do something. `places` has each node's place among them."""
 
-    def __init__(self, program: ExportedProgram, numbers: Expressions, points: Array) -> None:
+    def __init__(self, program: Outlined, numbers: Expressions, points: Array) -> None:
         self.numbers, self._points = numbers, points
-        specs = zip(program.graph.nodes, program.graph_signature.input_specs, strict=False)
-        self.places: dict[fx.Node, Any] = {
-            node: program.constants.get(spec.target, spec.target or node.name)
-            for node, spec in specs
-        }
+        self.places = dict(program.sources)
         self.calls: list[fx.Node] = []
         for node in (each for each in program.graph.nodes if each not in self.places):
             if self._changes_nothing(node):
@@ -62,8 +75,8 @@ def _agree(first: _Outline, a: Any, second: _Outline, b: Any, points: Array) -> 
 
 
 def first_difference(
-    one: tuple[ExportedProgram, Expressions],
-    other: tuple[ExportedProgram, Expressions],
+    one: tuple[Outlined, Expressions],
+    other: tuple[Outlined, Expressions],
     points: Array,
 ) -> str | None:
     """Name the first operators that differ, in kind, in operands or in their results' shapes."""
@@ -101,7 +114,7 @@ def _parts(node: fx.Node | None) -> list[Any]:
 
 def _are_equal(a: Any, b: Any) -> bool:
     if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
-        return a.shape == b.shape and bool(((a == b) | (a != a) & (b != b)).all())
+        return a is b or (a.shape == b.shape and bool(((a == b) | (a != a) & (b != b)).all()))
     return (
         not isinstance(a, torch.Tensor) and not isinstance(b, torch.Tensor) and repr(a) == repr(b)
     )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import torch
-from tvm import relax
 
 from fusetune.core.families import Attention, CachedAttention
 from fusetune.core.manifest import TensorSpec
@@ -13,6 +12,7 @@ from fusetune.frontends.algebra.graph import new_state
 from fusetune.frontends.algebra.tensor import Tensor, emit
 from fusetune.frontends.algebra.trace import CURRENT
 from fusetune.operators.family_references import stating
+from fusetune.tir.sizes import tensor_type
 
 _NAME = "fusetune::cached_attention"
 
@@ -43,7 +43,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, start: Tensor, scale: float, capaci
         for name, x in ((f"keys_{layer}", k), (f"values_{layer}", v))
     ]
     operands = [each.expr for each in (q, k, v, *caches, start)]
-    ty = relax.TensorType([*q.shape[:2], v.shape[2]], "float32")
+    ty = tensor_type([*q.shape[:2], v.shape[2]], "float32")
     result = emit(stating(CachedAttention(scale), operands, ty)).permute([1, 0, 2])
     return result.reshape([1, *result.shape])
 

@@ -51,6 +51,10 @@ class Carried:
         """The names of what calls have changed, where no `study` has looked into that."""
         return [name for place, name in self._noticed.items() if place not in self._studied]
 
+    @property
+    def has_state(self) -> bool:
+        return bool(self._buffers)
+
     def run(self, call: Call) -> Outputs:
         """Make the call so that it changes only the elements of buffers and parameters."""
         with Snapshot(self._module) as before:

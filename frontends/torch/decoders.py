@@ -14,12 +14,13 @@ from torch.export import ExportedProgram
 from tvm import relax, te, tirx
 
 from fusetune.core.arrays import Array, from_torch
-from fusetune.core.errors import UsageError
+from fusetune.core.errors import FusetuneError, UsageError
 from fusetune.core.generation import Generation
 from fusetune.core.manifest import Decoder, TensorSpec
 from fusetune.core.matrix import Matrix, Rounded
 from fusetune.core.provenance import Provenance
 from fusetune.core.quantization import Quantization
+from fusetune.core.region import Region
 from fusetune.core.size import Range
 from fusetune.core.state import State
 from fusetune.core.tokenizer import pack_tokenizer
@@ -30,7 +31,9 @@ from fusetune.frontends.algebra.tensor import Tensor, emit_kernel
 from fusetune.frontends.algebra.trace import CURRENT, translating
 from fusetune.frontends.inputs import Given
 from fusetune.frontends.model import Compute, Model, NamedReference
+from fusetune.frontends.regions import over_regions
 from fusetune.frontends.sizes import Declared, Sizing
+from fusetune.frontends.torch.alike import Outlined
 from fusetune.frontends.torch.decoder_export import (
     cache_argument,
     check_decoder,
@@ -40,7 +43,9 @@ from fusetune.frontends.torch.decoder_export import (
 from fusetune.frontends.torch.hollow import Hollow
 from fusetune.frontends.torch.hugging_face import load_tokenizer, quietly
 from fusetune.frontends.torch.steady_context import check_steady
+from fusetune.frontends.torch.traces import Trace
 from fusetune.frontends.torch.translate import WRAPPED, translate
+from fusetune.tir.sizes import variable
 
 _IDS, _TOKENS = "input_ids", "tokens"
 
@@ -87,13 +92,14 @@ class _Import:
             return partial(self._reference, matrices, cache)
 
         def model(sizing: Sizing) -> Model:
+            if sizing.ranges:
+                _require_guards(self.program, sizing)
             return Model(
                 trace_graph(sizing, partial(self._translate, matrices)),
                 ("logits",),
                 sizing,
                 NamedReference("transformers", lambda inputs: start()(inputs)),
                 notes,
-                resized=model,
                 start=start,
                 decoder=self.decoder,
                 stored_as=self.models,
@@ -101,7 +107,8 @@ class _Import:
 
         one = Sizing({_TOKENS: 1}, (Declared(_IDS, (1, _TOKENS), "int64"),), {})
         ranges = (Range(_TOKENS, 2, context),) if context > 2 else ()
-        return [model(one), model(replace(one, sizes={_TOKENS: context}, ranges=ranges))]
+        many = replace(one, sizes={_TOKENS: context}, ranges=ranges)
+        return over_regions([one, many], model, has_steps=False)
 
     def matrices(self, how: Quantization | None) -> dict[str, Matrix]:
         """Return each layer's. The one that gives the logits has at least 8 bits."""
@@ -138,6 +145,17 @@ class _Import:
         return translate(self.program, [ids, positions, start], weights)
 
 
+def _require_guards(program: ExportedProgram, sizing: Sizing) -> None:
+    """It was exported for a few tokens, and takes their positions and the first of those too."""
+    ids, region = sizing.declared[0], Region(sizing.box)
+    given = replace(sizing, declared=(ids, ids, Declared("start", ())))
+    if not (truths := Trace(program, Outlined.of, given).truths(region)).all():
+        raise FusetuneError(
+            f"the model computes something else at {region.first(~truths)} than for a few tokens, "
+            "which --context cannot follow; give a shorter one"
+        )
+
+
 def _deferred(matrix: Matrix) -> Tensor:
     var = relax.Var("weights", relax.TensorType(list(matrix.shape), "float32"))
     CURRENT.get().provenance[var] = Provenance((matrix.parts[0].name,), matrix=matrix)
@@ -145,7 +163,7 @@ def _deferred(matrix: Matrix) -> Tensor:
 
 
 def _positions(start: Any, count: int, context: int) -> Any:
-    shape = [tirx.const(n, "int64") for n in (1, count)]
+    shape = [variable(1), variable(count)]
     return te.compute(shape, lambda _, token: tirx.min(start() + token, context - 1), "positions")
 
 

@@ -80,7 +80,7 @@ def with_padding_zeroed(tokens: torch.Tensor, mask: torch.Tensor) -> torch.Tenso
     return tokens.masked_fill((padding & is_at_the_ends)[..., None], 0)
 
 
-def naming_failures(module: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> Any:
+def naming_failures(module: Callable[..., Any], inputs: Sequence[Any]) -> Any:
     """Call `module`. torch's errors seldom say which operator raised them, so a second run does."""
     try:
         return module(*inputs)
@@ -202,6 +202,5 @@ def completed(model: Model, program: ExportedProgram, start: Callable[[], Comput
         return replace(model, start=start, unrounded=None)
     if not model.traced.taps:
         return replace(model, exact=partial(run_in_float64, model.reference))
-    # Quantisers are named by their nodes, which a program for other sizes may name otherwise.
     steered = partial(run_in_float32, program, model.inputs)
-    return replace(model, steered=steered, has_fixed_reference=True)
+    return replace(model, steered=steered)

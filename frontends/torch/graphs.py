@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -11,14 +11,17 @@ import torch
 from torch import fx
 
 from fusetune.core.arrays import Array, from_torch, random_array, to_torch
-from fusetune.core.region import Region
+from fusetune.core.errors import FusetuneError, summarize
 from fusetune.frontends.algebra.graph import trace_graph
 from fusetune.frontends.algebra.tensor import Tensor
 from fusetune.frontends.algebra.trace import CURRENT
 from fusetune.frontends.inputs import Given
 from fusetune.frontends.model import Model, NamedReference, numbered_outputs
+from fusetune.frontends.regions import over_regions
 from fusetune.frontends.sizes import Declared, Sizes, Sizing, fix_sizes
+from fusetune.frontends.torch.alike import Outlined
 from fusetune.frontends.torch.evaluation import run_in_float64
+from fusetune.frontends.torch.traces import Trace, Traces
 from fusetune.frontends.torch.translate import translate_graph
 
 Constants = Mapping[fx.Node, torch.Tensor]
@@ -42,11 +45,12 @@ class AtenGraph:
 
 @dataclass(frozen=True)
 class RangedAtenGraph:
-    """The inputs' `shapes` have names among their lengths. `at` traces it at sizes for those."""
+    """The inputs' `shapes` have names among their lengths. `at` traces it at sizes for those,
+    with a symbol for each name that it is also given.
+    """
 
     shapes: Sequence[Sizes | None]
-    at: Callable[[Mapping[str, int]], AtenGraph]
-    follow_sizes: Callable[[Region], None] | None = None
+    at: Callable[[Mapping[str, int], Collection[str]], AtenGraph]
 
 
 def import_graph(
@@ -55,21 +59,37 @@ def import_graph(
     """`given` has an example of each input. `changed` has other values for some constants."""
     if isinstance(source, AtenGraph):
         fixed = source
-        source = RangedAtenGraph([None] * len(fixed.inputs), lambda _: fixed)
+        source = RangedAtenGraph([None] * len(fixed.inputs), lambda *_: fixed)
     declared = [Declared(f"tensors_{i}", shape) for i, shape in enumerate(source.shapes)]
     weights = dict(changed or {})
 
+    def trace(sizing: Sizing, _strict: bool) -> Trace[AtenGraph]:
+        try:
+            graph = source.at(sizing.sizes, [each.name for each in sizing.box])
+        except Exception as error:
+            raise FusetuneError(
+                f"torch cannot trace it with symbols: {summarize(error)}"
+            ) from error
+        return Trace(graph, _outlined, sizing)
+
+    sizings = fix_sizes(declared, given)
+    traces = Traces(sizings[0], trace)
+
     def model(sizing: Sizing) -> Model:
-        graph = source.at(sizing.sizes)
+        graph = traces.serving(sizing.box) if sizing.box else source.at(sizing.sizes, ())
         own = {n: to_torch(weights[n.name]) for n in graph.constants if n.name in weights}
         return replace(
             _model(replace(graph, constants={**graph.constants, **own}), sizing),
             reweighted=lambda others: import_graph(source, given, {**weights, **others}),
-            resized=model,
-            follow_sizes=source.follow_sizes,
         )
 
-    return [_with_telling_integers(model(each), given.seed) for each in fix_sizes(declared, given)]
+    models = over_regions(sizings, model, has_steps=False)
+    return [_with_telling_integers(each, given.seed) for each in models]
+
+
+def _outlined(source: AtenGraph) -> Outlined:
+    numbers = {node: f"input {number}" for number, node in enumerate(source.inputs)}
+    return Outlined(source.graph, source.inputs, {**source.constants, **numbers})
 
 
 def _model(source: AtenGraph, sizing: Sizing) -> Model:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from fusetune.core.errors import data_dependent
+from fusetune.core.size import most
 from fusetune.frontends.algebra import elementwise as el
 from fusetune.frontends.algebra import indexing, shapes
 from fusetune.frontends.algebra.bags import reduce_bags
@@ -20,9 +21,10 @@ from fusetune.frontends.algebra.live_shapes import indexable
 from fusetune.frontends.algebra.reductions import reduce
 from fusetune.frontends.algebra.scans import compress, scan, true_positions
 from fusetune.frontends.algebra.searches import search_sorted
-from fusetune.frontends.algebra.tensor import Tensor
+from fusetune.frontends.algebra.tensor import Tensor, iota
 from fusetune.frontends.algebra.trace import CURRENT
 from fusetune.frontends.torch.node import Node, with_an_axis
+from fusetune.operators.shapes import broadcast_shapes
 
 Indices = Sequence[Tensor | None]
 
@@ -107,7 +109,7 @@ def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor, *, node: Node) -> T
 
 
 def _masked_select(x: Tensor, mask: Tensor) -> Tensor:
-    shape = np.broadcast_shapes(x.shape, mask.shape)
+    shape = broadcast_shapes(x.shape, mask.shape)
     return compress(x.broadcast(shape).reshape([-1]), mask.broadcast(shape).reshape([-1]), 0)
 
 
@@ -117,10 +119,10 @@ def _nonzero(x: Tensor) -> Tensor:
     places, columns = true_positions(el.not_equal(x, 0)), []
     for axis, size in enumerate(x.shape):
         inner = prod(x.shape[axis + 1 :])
-        column = el.floor_divide(places, inner) if inner > 1 else places
+        column = el.floor_divide(places, inner) if inner != 1 else places
         columns.append(el.remainder(column, size) if axis else column)
     found = shapes.stack(columns, 1)
-    found.below = max(x.shape)
+    found.below = max(map(most, x.shape))
     return found
 
 
@@ -135,7 +137,7 @@ def _repeat_interleave(repeats: Tensor, *, output_size: int | None = None) -> Te
     counts = repeats.astype("int64")
     require(counts, 0, output_size + 1, "the repeats")
     require(reduce("sum", counts, None, False), output_size, output_size + 1, "the summed repeats")
-    owners = search_sorted(scan("cumsum", counts, 0), Tensor(np.arange(output_size)), right=True)
+    owners = search_sorted(scan("cumsum", counts, 0), iota(output_size), right=True)
     return owners.astype(repeats.dtype)
 
 

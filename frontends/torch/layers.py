@@ -7,18 +7,17 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
-
+from fusetune.core.region import are_equal
 from fusetune.frontends.algebra import norms, pools, resampling
-from fusetune.frontends.algebra.attention import attend, share_heads
+from fusetune.frontends.algebra.attention import attend, causal_mask, share_heads
 from fusetune.frontends.algebra.converters import Converter
 from fusetune.frontends.algebra.convolutions import convolve, convolve_transposed, lengthened
 from fusetune.frontends.algebra.elementwise import rsqrt
 from fusetune.frontends.algebra.sampling import sample_grid
-from fusetune.frontends.algebra.tensor import Tensor
-from fusetune.frontends.algebra.trace import CURRENT
+from fusetune.frontends.algebra.symbols import ratio, settled
+from fusetune.frontends.algebra.tensor import Tensor, iota
 from fusetune.frontends.algebra.windows import make_windows
-from fusetune.frontends.torch.node import Node
+from fusetune.frontends.torch.node import Node, as_tensor
 
 Sizes = Sequence[int]
 
@@ -113,7 +112,7 @@ def _batch_norm_without_statistics(
     epsilon: float,
 ) -> list[Tensor]:
     mean, variances = norms.batch_statistics(x)
-    if x.shape[0] == 1 and x.rank > 2 and not CURRENT.get().has_ranges:
+    if x.shape[0] == 1 and x.rank > 2:
         # torch spells an instance norm so.
         normal = [norms.group_norm(x, x.shape[1], scale, shift, epsilon)]
     else:
@@ -150,10 +149,17 @@ def _group_norm(
 
 def _scales(
     x: Tensor, factors: Sequence[float] | None, node: Node
-) -> list[tuple[int, int, int, float]]:
+) -> list[tuple[int, int, int, Tensor]]:
     """Return each spatial axis with its old length, its new length and its scale."""
     return [
-        (axis, old, new, (factors and factors[axis - 2]) or new / old)
+        (
+            axis,
+            old,
+            new,
+            as_tensor(given, "float64")
+            if (given := factors and factors[axis - 2])
+            else ratio(new, old),
+        )
         for axis, (old, new) in enumerate(zip(x.shape, node.shape, strict=True))
         if axis > 1
     ]
@@ -164,13 +170,12 @@ def _nearest(
 ) -> Tensor:
     sources = {}
     for axis, old, new, scale in _scales(x, factors, node):
-        step = np.float32(1 / scale) if factors else np.float32(old) / np.float32(new)
+        step = Tensor(1.0) / scale if factors else settled(as_tensor(old, "float32") / new)
         # Whatever the factor, torch takes a short cut for these two sizes, in its 2-D kernel.
-        if not offset and x.rank == 4 and new in (old, 2 * old):
-            step = np.float32(old / new)
-        sources[axis] = resampling.rounded(
-            (np.arange(new, dtype=np.float32) + offset) * step, "floor"
-        )
+        if factors and not offset and x.rank == 4 and any(are_equal(new, k * old) for k in (1, 2)):
+            step = ratio(old, new)
+        places = (iota(new, "float32") + offset) * step.astype("float32")
+        sources[axis] = resampling.nearest_indices(places, "floor")
     return resampling.pick_nearest(x, sources)
 
 
@@ -185,14 +190,15 @@ def _interpolate(
     node: Node,
 ) -> Tensor:
     for axis, old, new, scale in _scales(x, factors, node):
-        if old == new and (antialias or cubic is None):
+        # With no factor, equal lengths give the same result either way.
+        if (are_equal(old, new) if factors else old == new) and (antialias or cubic is None):
             continue
         if antialias and align_corners:
             # Here torch takes only the scale from the corners, and still samples at the centres.
-            scale = (new - 1) / (old - 1) if min(old, new) > 1 else math.inf
+            scale = ratio(new - 1, old - 1) if old > 1 and new > 1 else Tensor(math.inf)
         convention = "align_corners" if align_corners and not antialias else "half_pixel"
         at = resampling.source_coordinates(convention, old, new, scale)
-        kind = resampling.Filter(cubic, scale if antialias else 1, antialias)
+        kind = resampling.Filter(cubic, scale if antialias else None, antialias)
         is_by_lengths = convention == "align_corners" or not factors
         x = resampling.interpolate(x, axis, at, kind, convention if is_by_lengths else None)
     return x
@@ -228,7 +234,7 @@ def _attention(
         raise ValueError("it drops weights at random; pass dropout_p=0 in eval mode")
     if enable_gqa:
         key, value = (share_heads(each, query.shape[-3]) for each in (key, value))
-    masks = [Tensor(np.tri(query.shape[-2], key.shape[-2], dtype=bool))] if is_causal else []
+    masks = [causal_mask(query.shape[-2], key.shape[-2])] if is_causal else []
     return attend(query, key, value, masks + ([attn_mask] if attn_mask else []), scale)
 
 

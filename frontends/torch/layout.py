@@ -11,6 +11,9 @@ import torch
 
 from fusetune.core.arrays import Array
 from fusetune.core.errors import data_dependent
+from fusetune.core.region import are_equal, is_within, maximum, minimum
+from fusetune.core.size import most
+from fusetune.core.view import View
 from fusetune.frontends.algebra import elementwise as el
 from fusetune.frontends.algebra import indexing, shapes
 from fusetune.frontends.algebra.converters import Converter
@@ -18,11 +21,11 @@ from fusetune.frontends.algebra.folding import col2im
 from fusetune.frontends.algebra.lengths import length_of, with_length
 from fusetune.frontends.algebra.live_shapes import is_live_on, joined, sliced
 from fusetune.frontends.algebra.strides import strided
-from fusetune.frontends.algebra.tensor import Tensor
+from fusetune.frontends.algebra.tensor import Tensor, iota
 from fusetune.frontends.algebra.trace import CURRENT
-from fusetune.frontends.algebra.unfolded import bordered
 from fusetune.frontends.algebra.windows import Window, make_windows
 from fusetune.frontends.torch.node import Node, as_tensor, dtype_name, with_an_axis
+from fusetune.operators.shapes import kept_by_slice
 
 Sizes = Sequence[int]
 
@@ -52,14 +55,23 @@ def _full(sizes: Sequence[int | Tensor], value: Any, *, node: Node) -> Tensor:
     return result
 
 
+def _blank(sizes: Sequence[int | Tensor], *_: Any, node: Node) -> Tensor:
+    return _full(sizes, 0, node=node)
+
+
 def _full_like(x: Tensor, value: Any, *, node: Node) -> Tensor:
     return _full([_size(x, axis) for axis in range(x.rank)], value, node=node)
 
 
 def _arange(start: Any, end: Any, step: Any = 1, *, node: Node) -> Tensor:
-    if (start, step) != (0, 1):
-        raise ValueError("a range whose end is known only at run time must go from 0 by 1")
-    return _full([end], np.arange(node.shape[0]), node=node)
+    if isinstance(end, Tensor) and end.is_of_inputs:
+        if (start, step) != (0, 1):
+            raise ValueError("a range whose end is known only at run time must go from 0 by 1")
+        return _full([end], iota(node.shape[0]), node=node)
+    wide = "float64" if "float" in node.dtype else "int64"
+    counts = iota(node.shape[0], wide)
+    counts = counts if step == 1 else counts * as_tensor(step, wide)
+    return node.promoted(counts if start == 0 else counts + as_tensor(start, wide))
 
 
 def _copy(x: Tensor, src: Tensor, non_blocking: bool = False, *, node: Node) -> Tensor:
@@ -70,12 +82,8 @@ def _to_copy(x: Tensor, *, dtype: torch.dtype | None = None) -> Tensor:
     return x if dtype is None else el.cast(x, dtype_name(dtype))
 
 
-def _pad(mode: str, x: Tensor, pads: Sizes, value: float = 0, *, node: Node) -> Tensor:
+def _pad(mode: str, x: Tensor, pads: Sizes, value: float = 0) -> Tensor:
     widths = [(pads[i], pads[i + 1]) for i in reversed(range(0, len(pads), 2))]
-    for axis in sorted(node.moving) if x.array is None and not x.live else ():
-        if min(widths[axis]) >= 0:
-            fill = x.like(value).reshape([])
-            x, widths[axis] = bordered(x, x.axis(axis), *widths[axis], mode, fill), (0, 0)
     return shapes.pad(x, [*[(0, 0)] * (x.rank - len(widths)), *widths], mode, value)
 
 
@@ -93,8 +101,10 @@ def _diagonal_places(x: Tensor, offset: int, dim1: int, dim2: int) -> tuple[list
     """Return the order of axes that puts the two last, and the diagonal's places in those."""
     pair = [x.axis(dim1), x.axis(dim2)]
     rows, columns = (x.shape[axis] for axis in pair)
-    places = np.arange(rows * columns).reshape(rows, columns).diagonal(offset)
-    return [*(axis for axis in range(x.rank) if axis not in pair), *pair], Tensor(places)
+    row, column = maximum(-offset, 0), maximum(offset, 0)
+    count = maximum(minimum(rows - row, columns - column), 0)
+    places = iota(count) * (columns + 1) + (row * columns + column)
+    return [*(axis for axis in range(x.rank) if axis not in pair), *pair], places
 
 
 def _diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
@@ -114,14 +124,22 @@ def _diagonal_scatter(
 
 
 def _addresses(size: Sizes, stride: Sizes, start: int) -> Array:
-    steps = (i * int(n) for i, n in zip(np.indices(size, sparse=True), stride, strict=True))
-    return np.asarray(sum(steps, np.int64(start)))
+    steps = (
+        i * int(n)
+        for i, n in zip(np.indices(list(map(int, size)), sparse=True), stride, strict=True)
+    )
+    return np.asarray(sum(steps, np.int64(int(start))))
+
+
+def _layout(node: Node) -> tuple[list[int], int]:
+    """Return the first operand's strides and offset."""
+    source = node.operands[0]
+    return list(map(node.number, source.stride())), node.number(source.storage_offset())
 
 
 def _elements_at(x: Tensor, size: Sizes, stride: Sizes, offset: int | None, node: Node) -> Tensor:
     """Return which of `x`'s elements, counted by rows, torch stores where the strides lead."""
-    source = node.operands[0]
-    own = _addresses(x.shape, source.stride(), int(source.storage_offset())).reshape(-1)
+    own = _addresses(x.shape, *_layout(node)).reshape(-1)
     wanted = _addresses(size, stride, own[0] if offset is None else offset)
     order = own.argsort()
     found = order[own.searchsorted(wanted, sorter=order).clip(max=x.size - 1)]
@@ -133,11 +151,12 @@ def _elements_at(x: Tensor, size: Sizes, stride: Sizes, offset: int | None, node
 def _as_strided(
     x: Tensor, size: Sizes, stride: Sizes, offset: int | None = None, *, node: Node
 ) -> Tensor:
-    source = node.operands[0]
-    order = sorted(range(x.rank), key=lambda axis: -source.stride(axis))
-    if not source.permute(order).is_contiguous():
+    strides, first = _layout(node)
+    order = sorted(range(x.rank), key=lambda axis: -most(strides[axis]))
+    dense = zip(View.dense(x.shape, order).axes, strides, strict=True)
+    if x.size and any(axis and not is_within(axis[0][1] - own, 0, 1) for axis, own in dense):
         return indexing.take(x.reshape([-1]), _elements_at(x, size, stride, offset, node), 0)
-    start = 0 if offset is None else offset - int(source.storage_offset())
+    start = 0 if offset is None else offset - first
     return strided(x.permute(order).reshape([-1]), 0, size, stride, start)
 
 
@@ -184,12 +203,12 @@ def _col2im(
 def _slice_scatter(
     x: Tensor, src: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
 ) -> Tensor:
-    kept, src = range(x.shape[dim])[start:end:step], src.astype(x.dtype)
-    if len(kept) == x.shape[dim]:
+    (first, count), src = kept_by_slice(x.shape[dim], start, end, step), src.astype(x.dtype)
+    if count == x.shape[dim]:
         return src
-    if step == 1 and kept:
-        return shapes.concat([x.slice(dim, 0, kept.start), src, x.slice(dim, kept.stop, None)], dim)
-    places = Tensor(np.array(kept, np.int64))
+    if step == 1 and count:
+        return shapes.concat([x.slice(dim, 0, first), src, x.slice(dim, first + count, None)], dim)
+    places = iota(count) * step + first
     return indexing.scatter(x.move(dim, 0), [places], src.move(dim, 0)).move(0, dim)
 
 
@@ -203,6 +222,7 @@ CONVERTERS: dict[str, Converter] = {
     "expand": lambda x, size, *, implicit=False, node: _full(size, x, node=node),
     "copy": _copy,
     "full": _full,
+    **dict.fromkeys(["empty", "empty_strided", "empty_permuted"], _blank),
     "full_like": _full_like,
     "empty_like": lambda x, *, node: _full_like(x, 0, node=node),
     "scalar_tensor": lambda value, *, node: node.promoted(value),
@@ -230,6 +250,6 @@ CONVERTERS: dict[str, Converter] = {
     **{f"{k}_pad{n}d": partial(_pad, mode) for k, mode in _PADDINGS.items() for n in (1, 2, 3)},
     "slice_scatter": _slice_scatter,
     "select_scatter": lambda x, src, dim, index: _slice_scatter(
-        x, shapes.unsqueeze(src, [dim]), dim, index, index + 1 or None
+        x, shapes.unsqueeze(src, [dim]), dim, index, None if are_equal(index, -1) else index + 1
     ),
 }

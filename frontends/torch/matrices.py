@@ -10,11 +10,12 @@ import numpy as np
 from fusetune.frontends.algebra import elementwise as el
 from fusetune.frontends.algebra import indexing, shapes
 from fusetune.frontends.algebra import linear_systems as systems
+from fusetune.frontends.algebra.attention import causal_mask
 from fusetune.frontends.algebra.converters import Converter, convert
 from fusetune.frontends.algebra.ordering import top_k
 from fusetune.frontends.algebra.products import matmul
 from fusetune.frontends.algebra.reductions import reduce
-from fusetune.frontends.algebra.tensor import Tensor
+from fusetune.frontends.algebra.tensor import Tensor, iota
 from fusetune.frontends.torch.node import Node
 
 _SQUARINGS, _TERMS = 24, 6
@@ -38,11 +39,13 @@ def _turned(a: Tensor, condition: bool = True) -> Tensor:
 
 
 def _identity(rows: int, columns: int | None = None) -> Tensor:
-    return Tensor(np.eye(rows, columns))
+    return el.equal(*indexing.positions([rows, rows if columns is None else columns])).astype(
+        "float64"
+    )
 
 
 def _lower(a: Tensor, diagonal: int = 0) -> Tensor:
-    return el.where(Tensor(np.tri(a.shape[-2], a.shape[-1], diagonal, bool)), a, 0)
+    return el.where(causal_mask(a.shape[-2], a.shape[-1], diagonal), a, 0)
 
 
 def _upper(a: Tensor) -> Tensor:
@@ -50,7 +53,7 @@ def _upper(a: Tensor) -> Tensor:
 
 
 def _with_unit_diagonal(a: Tensor) -> Tensor:
-    return el.where(Tensor(np.eye(a.shape[-2], a.shape[-1]) == 0), a, 1)
+    return el.where(el.not_equal(*indexing.positions(a.shape[-2:])), a, 1)
 
 
 def _diagonal(a: Tensor) -> Tensor:
@@ -62,7 +65,7 @@ def _diagonal(a: Tensor) -> Tensor:
 def _info(has_failed: Tensor) -> Tensor:
     """LAPACK's report: the first step that failed, counted from 1, or else 0."""
     beyond = has_failed.shape[-1] + 1
-    steps = el.where(has_failed, Tensor(np.arange(1, beyond, dtype=np.int32)), beyond)
+    steps = el.where(has_failed, iota(beyond - 1, "int32") + 1, beyond)
     return el.remainder(reduce("min", steps, [-1], False), beyond)
 
 
@@ -114,7 +117,7 @@ def _lu_factor(a: Tensor, *, pivot: bool = True, check_errors: bool = False) -> 
 def _permutation(pivots: Tensor, rows: int) -> Tensor:
     """Return P of A = P L U."""
     order = shapes.unsqueeze(systems.row_order(pivots - 1, rows), [-2])
-    return el.equal(order, Tensor(np.arange(rows)[:, None])).astype("float64")
+    return el.equal(order, iota(rows).reshape([rows, 1])).astype("float64")
 
 
 def _lu_unpack(
@@ -159,7 +162,7 @@ def _inverse(a: Tensor, *, check_errors: bool = False) -> list[Tensor]:
 def _signed_pivots(a: Tensor) -> list[Tensor]:
     """Return numbers whose product is the determinant, and then the factors that gave them."""
     factors, pivots, _ = _lu_factor(a)
-    diagonal, in_place = _diagonal(factors), Tensor(np.arange(1, a.shape[-1] + 1, dtype=np.int32))
+    diagonal, in_place = _diagonal(factors), iota(a.shape[-1], "int32") + 1
     return [el.where(el.equal(pivots, in_place), diagonal, -diagonal), factors, pivots]
 
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import io
 import traceback
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import redirect_stderr, suppress
+from contextlib import redirect_stderr
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -21,11 +22,12 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from fusetune.core.arrays import Array, from_torch, is_float, random_array, to_torch
 from fusetune.core.errors import FusetuneError, data_dependent, summarize
 from fusetune.core.nested import Keys, is_nested, leaves, mapped
-from fusetune.core.size import spelled_sizes
 from fusetune.frontends.algebra.graph import trace_graph
 from fusetune.frontends.inputs import Given, InputHint, example_hint
 from fusetune.frontends.model import Compute, Model, NamedReference
+from fusetune.frontends.regions import over_regions
 from fusetune.frontends.sizes import Declared, Sizing, fix_sizes, match_hints
+from fusetune.frontends.torch.alike import Outlined
 from fusetune.frontends.torch.attributes import copied, left_as_it_was
 from fusetune.frontends.torch.buffers import with_own_buffers
 from fusetune.frontends.torch.carried import Carried
@@ -39,9 +41,11 @@ from fusetune.frontends.torch.evaluation import (
 )
 from fusetune.frontends.torch.outputs import named_outputs
 from fusetune.frontends.torch.recurrent import refuse_ranged_steps
-from fusetune.frontends.torch.traces import KeepingSymbols, Traces, symbolic_axes
+from fusetune.frontends.torch.traces import KeepingSymbols, Trace, Traces, symbolic_axes
 from fusetune.frontends.torch.translate import WRAPPED, decompose, translate
 
+_OUTPUTS = "fusetune.outputs"
+"""The key of their names in a program's `meta`."""
 _SHAPES_LOG = "torch.fx.experimental.symbolic_shapes"
 """It warns with a traceback wherever it cannot spell a guard as advice."""
 
@@ -66,13 +70,13 @@ class _Flat(torch.nn.Module):
 
         self._placed, self.carried = placed, Carried(module, self)
         # torch.export undoes what `forward` does to attributes, but cannot see into a closure.
-        outputs: list[str] = []
-        self.note_outputs = outputs.extend
-        self.output_names: Callable[[], tuple[str, ...]] = lambda: tuple(dict.fromkeys(outputs))
+        latest: list[tuple[str, ...]] = []
+        self.note_outputs = latest.append
+        self.output_names: Callable[[], tuple[str, ...]] = lambda: latest[-1]
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         outputs = self.carried.run(partial(self.call_module, tensors))
-        self.note_outputs(outputs)
+        self.note_outputs(tuple(outputs))
         return tuple(outputs.values())
 
     def call_module(self, tensors: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -128,8 +132,11 @@ def import_module(
         return models(changed)
 
     def models(source: torch.nn.Module) -> list[Model]:
-        flats = (_Flat(source, arguments, positional, paths) for _ in sizings)
-        return [replace(each, reweighted=reweighted) for each in map(_import, flats, sizings)]
+        imports = _Imports(lambda: _Flat(source, arguments, positional, paths))
+        for sizing in (each for each in sizings if each.ranges):
+            refuse_ranged_steps(source, sizing, lambda own: imports.run(_drawn(own, 0)))
+        imported = over_regions(sizings, imports.model, NamedReference("torch", imports.run))
+        return [replace(each, reweighted=reweighted) for each in imported]
 
     return models(module)
 
@@ -172,44 +179,50 @@ def _input_names(
     return names, unnamed
 
 
-def _import(flat: _Flat, sizing: Sizing) -> Model:
-    """Over ranges, one export with symbolic sizes serves wherever its guards hold."""
-    names, first = [spec.name for spec in sizing.inputs], tuple[ExportedProgram, ...]()
-    if sizing.ranges:
-        refuse_ranged_steps(getattr(flat, WRAPPED), sizing, partial(_try_once, flat))
-        with suppress(FusetuneError):
-            first = _programs(flat, sizing, symbolic_axes(sizing))
-    traces = Traces(sizing, partial(_traced, flat), first)
+class _Imports:
+    """Each set of listed sizes has its own `_Flat`, and over ranges its own traces."""
 
-    def model(own: Sizing) -> Model:
-        program = traces.general(own.sizes) or _programs(flat, own)[1]
+    def __init__(self, flat: Callable[[], _Flat]) -> None:
+        self.flat = flat
+        self._traces: dict[object, tuple[_Flat, Traces[ExportedProgram]]] = {}
 
-        def run(forward: Callable[..., Any], inputs: Mapping[str, Array]) -> list[Array]:
-            with left_as_it_was(flat), evaluating(flat), settling_ties(program.graph):
-                # An output may be a buffer, which the next call would change.
-                results = naming_failures(forward, _tensors(names, inputs))
-                return [from_torch(each).copy() for each in results]
+    def run(self, inputs: Mapping[str, Array]) -> list[Array]:
+        return list(map(from_torch, _run_once(self.flat(), inputs).values()))
 
-        def start() -> Compute:
-            return partial(run, with_own_buffers(flat, program))
+    def model(self, sizing: Sizing) -> Model:
+        if not sizing.box:
+            flat = self.flat()
+            return _model(flat, _lowered(sizing, _exported(flat, sizing)), sizing)
+        ranged = {each.name for each in sizing.box}
+        if (
+            key := tuple(n for name, n in sizing.sizes.items() if name not in ranged)
+        ) not in self._traces:
+            flat = self.flat()
+            self._traces[key] = flat, Traces(sizing, partial(_traced, flat))
+        flat, traces = self._traces[key]
+        return _model(flat, traces.serving(sizing.box), sizing)
 
-        made = Model(
-            trace_graph(own, partial(translate, program)),
-            flat.output_names(),
-            own,
-            NamedReference("torch", lambda inputs: start()(inputs)),
-            unrounded=partial(run_in_float32, program, own.inputs),
-            resized=model,
-            follow_sizes=traces.follow,
-        )
-        return completed(made, program, start)
 
-    try:
-        return model(sizing)
-    except FusetuneError as error:
-        if not sizing.ranges:
-            raise
-        raise FusetuneError(f"at {spelled_sizes(sizing.sizes)}, {error}") from error
+def _model(flat: _Flat, program: ExportedProgram, sizing: Sizing) -> Model:
+    names = [spec.name for spec in sizing.inputs]
+
+    def run(forward: Callable[..., Any], inputs: Mapping[str, Array]) -> list[Array]:
+        with left_as_it_was(flat), evaluating(flat), settling_ties(program.graph):
+            # An output may be a buffer, which the next call would change.
+            results = naming_failures(forward, _tensors(names, inputs))
+            return [from_torch(each).copy() for each in results]
+
+    def start() -> Compute:
+        return partial(run, with_own_buffers(flat, program))
+
+    made = Model(
+        trace_graph(sizing, partial(translate, program)),
+        program.graph_module.meta[_OUTPUTS],
+        sizing,
+        NamedReference("torch", lambda inputs: start()(inputs)),
+        unrounded=partial(run_in_float32, program, sizing.inputs),
+    )
+    return completed(made, program, start)
 
 
 def _tensors(names: Sequence[str], inputs: Mapping[str, Array]) -> tuple[torch.Tensor, ...]:
@@ -221,49 +234,57 @@ def _drawn(sizing: Sizing, seed: int) -> dict[str, Array]:
     return {spec.name: random_array(spec, rng) for spec in sizing.inputs}
 
 
-def _programs(
-    flat: _Flat, sizing: Sizing, dynamic: Any = None
-) -> tuple[ExportedProgram, ExportedProgram]:
-    """Return it as exported, and decomposed. Only a module that changes itself is really run."""
-    inputs = _drawn(sizing, 0) | dict(sizing.examples)
+def _exported(flat: _Flat, sizing: Sizing, dynamic: Any = None) -> ExportedProgram:
+    """Only a module that changes itself is really run."""
+    inputs = _drawn(sizing, 0) | dict(sizing.integers) | dict(sizing.examples)
 
-    def programs() -> tuple[ExportedProgram, ExportedProgram]:
+    def export() -> ExportedProgram:
         with left_as_it_was(flat):
-            exported = export_calls(flat, _tensors(list(inputs), inputs), dynamic)
-        return exported, decompose(exported, list(inputs))
+            program = export_calls(flat, _tensors(list(inputs), inputs), dynamic)
+        program.graph_module.meta[_OUTPUTS] = flat.output_names()
+        return program
 
     try:
-        first = programs()
+        first = export()
     except FusetuneError:
         if flat.carried.unexplained and _has_new_state(flat, sizing, inputs):
-            return programs()
+            return export()
         raise
-    return (
-        programs() if flat.carried.unexplained and _has_new_state(flat, sizing, inputs) else first
-    )
+    return export() if flat.carried.unexplained and _has_new_state(flat, sizing, inputs) else first
 
 
-def _try_once(flat: _Flat, sizing: Sizing) -> None:
+def _lowered(sizing: Sizing, program: ExportedProgram) -> ExportedProgram:
+    lowered = decompose(program, [spec.name for spec in sizing.inputs])
+    lowered.graph_module.meta[_OUTPUTS] = program.graph_module.meta[_OUTPUTS]
+    return lowered
+
+
+def _run_once(flat: _Flat, inputs: Mapping[str, Array]) -> dict[str, torch.Tensor]:
     with left_as_it_was(flat, with_parameters=True), evaluating(flat):
-        _call_on(flat, _drawn(sizing, 0))
+        return dict(naming_failures(partial(_call_on, flat), [inputs]))
 
 
-class _Bare(torch.nn.Module):
-    """A `_Flat` that does not watch what the module carries, which Dynamo could not trace."""
-
-    def __init__(self, flat: _Flat) -> None:
-        super().__init__()
-        self.flat = flat
+class _Bare(_Flat):
+    """It does not watch what the module carries, which Dynamo could not trace."""
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return tuple(self.flat.call_module(tensors).values())
+        return tuple(self.call_module(tensors).values())
 
 
-def _traced(flat: _Flat, sizing: Sizing, strict: bool) -> ExportedProgram:
-    inputs = _drawn(sizing, 0)
-    with left_as_it_was(flat), KeepingSymbols():
-        tensors, dynamic = _tensors(list(inputs), inputs), symbolic_axes(sizing)
-        return export_calls(_Bare(flat) if strict else flat, tensors, dynamic, strict=strict)
+def _traced(flat: _Flat, sizing: Sizing, strict: bool) -> Trace[ExportedProgram]:
+    with KeepingSymbols():
+        if not strict:
+            program = _exported(flat, sizing, symbolic_axes(sizing))
+        elif flat.carried.has_state:
+            raise FusetuneError("Dynamo cannot trace what the module keeps in its attributes")
+        else:
+            bare, inputs = copy.copy(flat), _drawn(sizing, 0) | dict(sizing.integers)
+            bare.__class__ = _Bare
+            with left_as_it_was(flat):
+                tensors = _tensors(list(inputs), inputs)
+                program = export_calls(bare, tensors, symbolic_axes(sizing), strict=True)
+            program.graph_module.meta[_OUTPUTS] = tuple(_run_once(flat, inputs))
+    return Trace(program, Outlined.of, sizing, partial(_lowered, sizing))
 
 
 def _has_new_state(flat: _Flat, sizing: Sizing, first: Mapping[str, Array]) -> bool:

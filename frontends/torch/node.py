@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Container
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,9 +14,6 @@ from fusetune.core.view import Shape
 from fusetune.frontends.algebra.converters import Converter, convert
 from fusetune.frontends.algebra.elementwise import widened
 from fusetune.frontends.algebra.tensor import Tensor
-
-MOVING = "fusetune.moving"
-"""The key of `Node.moving` in a traced node's `meta`."""
 
 
 @dataclass(frozen=True)
@@ -39,8 +36,8 @@ class Node:
     dtype: str
     operands: tuple[Any, ...]
     used: Container[Any]
-    moving: Collection[int] = ()
-    """The axes along which a padding's widths follow the sizes."""
+    number: Callable[[Any], Any]
+    """Gives the int or the Size that one of a stand-in's strides is."""
 
     def promoted(self, value: Any) -> Tensor:
         """Convert a tensor or a number to the result's type, as torch's arithmetic does."""

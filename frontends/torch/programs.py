@@ -21,17 +21,16 @@ from torch.utils import _pytree as pytree
 from fusetune.core.arrays import DTYPES, Array, from_torch, to_torch
 from fusetune.core.errors import FusetuneError, summarize
 from fusetune.core.nested import Keys, is_nested, leaves, spelled
-from fusetune.core.region import Region
 from fusetune.frontends.algebra.graph import trace_graph
 from fusetune.frontends.file_kinds import misread
 from fusetune.frontends.inputs import Given, InputHint, example_hint
 from fusetune.frontends.model import Compute, Model, NamedReference
+from fusetune.frontends.regions import over_regions
 from fusetune.frontends.sizes import Declared, Sizing, fix_sizes
 from fusetune.frontends.torch.buffers import with_own_buffers
 from fusetune.frontends.torch.evaluation import completed, run_in_float32, settling_ties, silenced
 from fusetune.frontends.torch.node import dtype_name
 from fusetune.frontends.torch.outputs import named_outputs
-from fusetune.frontends.torch.traces import Trace
 from fusetune.frontends.torch.translate import decompose, input_nodes, translate
 
 
@@ -82,15 +81,12 @@ def import_program(program: ExportedProgram, given: Given) -> list[Model]:
 
     def model(sizing: Sizing) -> Model:
         traced = trace_graph(sizing, partial(translate, decomposed))
-        named = NamedReference("torch", lambda inputs: start()(inputs))
         unrounded = partial(run_in_float32, decomposed, sizing.inputs)
-        own = Model(traced, names, sizing, named, (), reweighted, unrounded, model)
-        return completed(replace(own, follow_sizes=partial(follow, sizing)), decomposed, start)
+        own = Model(traced, names, sizing, named, (), reweighted, unrounded)
+        return completed(own, decomposed, start)
 
-    def follow(sizing: Sizing, region: Region) -> None:
-        Trace(decomposed, sizing).expressions(region).follow(decomposed.graph.nodes)
-
-    return list(map(model, sizings))
+    named = NamedReference("torch", lambda inputs: start()(inputs))
+    return over_regions(sizings, model, named)
 
 
 def _paths(program: ExportedProgram, placeholders: Sequence[str]) -> dict[str, Keys]:

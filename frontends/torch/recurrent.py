@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fusetune.core.errors import FusetuneError
+from fusetune.core.region import refusal, too_long
 from fusetune.frontends.sizes import Sizing
 
 
@@ -36,9 +36,5 @@ def refuse_ranged_steps(module: nn.Module, sizing: Sizing, call: Callable[[Sizin
     for each in sizing.ranges if fewest else ():
         for name, count in steps_at({**lowest, each.name: each.high}).items():
             if count != fewest.get(name, count):
-                raise FusetuneError(
-                    f"the model cannot take {each} as a range, since its "
-                    f"{type(layers[name]).__name__}{f' {name!r}' * bool(name)} is unrolled, and "
-                    f"would take {fewest[name]} to {count} steps. Give a list, as in "
-                    f"--dim {each.name}={each.low},{each.high}"
-                )
+                layer = f"its {type(layers[name]).__name__}{f' {name!r}' * bool(name)}"
+                raise refusal([each], too_long(layer, fewest[name], count))

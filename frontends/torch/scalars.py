@@ -14,12 +14,15 @@ import torch
 from torch import fx
 
 from fusetune.core.errors import data_dependent
+from fusetune.core.region import Whole, current
+from fusetune.core.size import Size
 from fusetune.core.view import Shape
 from fusetune.frontends.algebra import elementwise as el
 from fusetune.frontends.algebra.converters import Converter
 from fusetune.frontends.algebra.tensor import Tensor
 from fusetune.frontends.algebra.trace import CURRENT
 from fusetune.frontends.torch.node import Complex, as_tensor, computed_in
+from fusetune.frontends.torch.size_expressions import SYMBOLIC, Expressions, expression
 
 TAKEN_BY = {
     **dict.fromkeys(["add", "sub", "mul", "div", "pow", "fmod", "remainder"], (0, 1)),
@@ -57,20 +60,37 @@ class Symbols:
     """What torch's symbols for sizes stand for in one module."""
 
     def __init__(self, inputs: Mapping[fx.Node, Tensor]) -> None:
-        self._sizes = {
-            size.node.expr: length
-            for node, tensor in inputs.items()
-            for size, length in zip(node.meta["val"].shape, tensor.shape, strict=True)
-            if isinstance(size, torch.SymInt)
-        }
-        self._capacities: set[Any] = set()
+        self._sizes: dict[Any, Whole] = {}
+        for node, tensor in inputs.items():
+            for size, length in zip(node.meta["val"].shape, tensor.shape, strict=True):
+                if isinstance(size, torch.SymInt) and len(size.node.expr.free_symbols) == 1:
+                    self._solve(size.node.expr, length)
+        self._of_inputs, self._capacities = set(self._sizes), set[Any]()
+        self._expressions = Expressions(current(), self._sizes)
+
+    def _solve(self, expr: Any, length: Whole) -> None:
+        """An input's length may be a multiple of its symbol, plus a constant."""
+        (symbol,) = expr.free_symbols
+        rest, term = expr.as_coeff_Add()
+        if (factor := term / symbol).is_Integer:
+            self._sizes.setdefault(symbol, (length - int(rest)) // int(factor))
+
+    def gives(self, fake: Any) -> bool:
+        """Tell whether it is a number that follows from the inputs' shapes."""
+        return isinstance(fake, SYMBOLIC) and fake.node.expr.free_symbols <= self._of_inputs
+
+    def number(self, value: Any) -> Any:
+        """Take a node that it `gives`, or any plain or symbolic value."""
+        if isinstance(value, fx.Node):
+            self._expressions.check_rounding(value)
+            value = value.meta["val"]
+        return self._expressions.number(value) if isinstance(value, SYMBOLIC) else value
 
     def shape(self, fake: torch.Tensor) -> Shape:
         """A size that the node in hand has yet to decide is -1."""
-        sizes = (
-            n.node.expr.subs(self._sizes) if isinstance(n, torch.SymInt) else n for n in fake.shape
-        )
-        return tuple(-1 if getattr(n, "free_symbols", None) else int(n) for n in sizes)
+        known, region = self._expressions, current()
+        lengths = map(expression, fake.shape)
+        return tuple(region.length(known.whole(n)) if known.knows(n) else -1 for n in lengths)
 
     def varies(self, fake: torch.Tensor) -> bool:
         return bool(self._varying(fake)) or -1 in self.shape(fake)
@@ -84,7 +104,11 @@ class Symbols:
 
     def learn(self, fake: Any, value: Any) -> None:
         """Bind the symbols that torch has made for a result."""
-        if isinstance(fake, torch.SymInt) and isinstance(value, int):
+        if (
+            isinstance(fake, torch.SymInt)
+            and isinstance(value, int | Size)
+            and fake.node.expr.is_Symbol
+        ):
             self._sizes.setdefault(fake.node.expr, value)
         elif isinstance(fake, list | tuple) and isinstance(value, list | tuple):
             for pair in zip(fake, value, strict=False):

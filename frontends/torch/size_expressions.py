@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import reduce
 from typing import Any
 
 import numpy as np
 import torch
 from torch import fx
-from torch.utils import _pytree as pytree
 
 from fusetune.core.arrays import Array
 from fusetune.core.region import Region, Unproved, Whole
-from fusetune.frontends.torch.node import MOVING
+from fusetune.core.size import formulas_in
+from fusetune.frontends.algebra import elementwise as el
+from fusetune.frontends.algebra.symbols import settled
+from fusetune.frontends.algebra.tensor import Tensor
 
 Expr = Any
 SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
@@ -55,7 +57,18 @@ _ROUNDINGS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(["TruncToInt", "TruncToFloat"], np.trunc),
     "RoundToInt": np.rint,
 }
-_SLICINGS = "slice", "slice_scatter", "slice_copy"
+_ON_TENSORS: dict[str, Callable[..., Tensor]] = {
+    **el.FUNCTIONS,
+    "Add": _folding(operator.add),
+    "Mul": _folding(operator.mul),
+    "Abs": el.absolute,
+    "Min": _folding(el.minimum),
+    "Max": _folding(el.maximum),
+    "log2": lambda x: el.log(x) / math.log(2),
+    **dict.fromkeys(["Identity", "ToFloat"], lambda x: x),
+    **dict.fromkeys(["IntTrueDiv", "FloatTrueDiv"], operator.truediv),
+    **dict.fromkeys(["Pow", "FloatPow"], el.power),
+}
 _NAMED_AS_IN_NUMPY = "OpaqueUnaryFn_", "BitwiseFn_"
 
 
@@ -69,9 +82,9 @@ def expression(number: Any) -> Expr:
 
 
 class Expressions:
-    """`lengths` gives each symbol's: a number, or the name of one of the region's ranges."""
+    """`lengths` gives each symbol's. More may be added to it later."""
 
-    def __init__(self, region: Region, lengths: Mapping[Expr, int | str]) -> None:
+    def __init__(self, region: Region, lengths: Mapping[Expr, Whole]) -> None:
         self._region, self._lengths = region, lengths
         self._wholes: dict[Expr, Whole] = {}
         self._tables: dict[Expr, Array] = {}
@@ -85,19 +98,14 @@ class Expressions:
         if not hasattr(expr, "free_symbols"):
             return np.array(expr, ndmin=len(self._region.box))
         if expr not in self._tables:
-            lengths = (self._lengths[each] for each in expr.free_symbols)
-            self._region.require_few_points({each for each in lengths if isinstance(each, str)})
+            sizes = formulas_in(tuple(self._lengths[each] for each in expr.free_symbols))
+            self._region.require_few_points({r.name for each in sizes for r in each.ranges})
             self._tables[expr] = self._region.table(lambda: self._evaluated(expr))
         return self._tables[expr]
 
     def _evaluated(self, expr: Expr) -> Any:
         if expr.is_Symbol:
-            length = self._lengths[expr]
-            return (
-                length
-                if isinstance(length, int)
-                else self._region.table(np.asarray, self._size(length))
-            )
+            return self._region.table(np.asarray, self._lengths[expr])
         if not expr.args:
             return bool(expr) if expr.is_Boolean else int(expr) if expr.is_Integer else float(expr)
         name = type(expr).__name__
@@ -113,9 +121,6 @@ class Expressions:
             raise Unproved(f"{self._region.cause} computes a size by {name}, which is not known")
         return function(*map(self._evaluated, expr.args))
 
-    def _size(self, length: int | str) -> Whole:
-        return length if isinstance(length, int) else self._region.sizes[length]
-
     def whole(self, expr: Expr) -> Whole:
         """Return the formula of an expression of whole numbers."""
         if isinstance(expr, int) or expr.is_Integer:
@@ -127,7 +132,7 @@ class Expressions:
     def _derived(self, expr: Expr) -> Whole:
         region, name = self._region, type(expr).__name__
         if expr.is_Symbol:
-            return self._size(self._lengths[expr])
+            return self._lengths[expr]
         rules: dict[str, Callable[..., Whole]] = {
             "Add": _folding(operator.add),
             "Mul": _folding(operator.mul),
@@ -142,60 +147,33 @@ class Expressions:
             return math.prod([self.whole(expr.base)] * int(expr.exp))
         return region.formula(self.table(expr), *map(self.whole, _whole_parts(expr)))
 
-    def follow(self, nodes: Iterable[fx.Node]) -> None:
-        """Give the region each node's lengths, and each number that a tensor is computed with."""
-        for node in nodes:
-            self._region.cause = _label(node)
-            if getattr(node.target, "_opname", None) in _SLICINGS:
-                self._follow_slice(node)
-            for value in pytree.tree_leaves(value_of(node)):
-                if not isinstance(value, torch.Tensor):
-                    continue
-                for operand in node.all_input_nodes:
-                    if isinstance(value_of(operand), SYMBOLIC):
-                        self._follow_number(operand)
-                for length in filter(self.knows, map(expression, value.shape)):
-                    self._region.length(self.whole(length))
+    def number(self, value: Any) -> Any:
+        """Return a SymInt as its formula and a SymBool as a truth. A SymFloat is a float, or else
+        a scalar that each call computes.
+        """
+        expr = expression(value)
+        if isinstance(value, torch.SymInt):
+            return self._region.canonical(self.whole(expr))
+        if isinstance(value, torch.SymBool):
+            return self._region.decided(self.table(expr))
+        x = settled(self._real(expr))
+        return x if x.array is None else float(x.array)
 
-    def mark_moving_pads(self, nodes: Iterable[fx.Node]) -> None:
-        """Give each padding the axes, counted from the last, whose widths vary over the region."""
-        for node in (each for each in nodes if "_pad" in getattr(each.target, "_opname", "")):
-            operands: Any = fx.map_arg(node.args, value_of)
-            widths = operands[1] if isinstance(operands[1], list | tuple) else ()
-            node.meta[MOVING] = {
-                -1 - position // 2
-                for position, width in enumerate(map(expression, widths))
-                if self.knows(width) and np.ptp(self.table(width))
-            }
+    def _real(self, expr: Expr) -> Tensor:
+        name = type(expr).__name__.removeprefix("OpaqueUnaryFn_")
+        if expr.is_integer or name in _ROUNDINGS:
+            return Tensor(self.whole(expr)).astype("float64")
+        if not expr.free_symbols:
+            return Tensor(float(expr))
+        if (function := _ON_TENSORS.get(name)) is None:
+            return Tensor(float(self._region.only(self.table(expr), f"its {name}")))
+        return function(*map(self._real, expr.args))
 
-    def _follow_slice(self, node: fx.Node) -> None:
-        """With a step, its start may be clamped where its length does not show that."""
-        target: Any = node.target
-        names = (each.name for each in target._schema.arguments)
-        named: dict[str, Any] = dict(zip(names, node.args, strict=False)) | node.kwargs
-        start, source = named.get("start") or 0, value_of(node.all_input_nodes[0])
-        start = value_of(start) if isinstance(start, fx.Node) else start
-        ends = [expression(each) for each in (start, source.shape[named.get("dim", 0)])]
-        if all(map(self.knows, ends)):
-            (start, length), region = map(self.whole, ends), self._region
-            if not region.holds(operator.ge, start, 0):
-                region.note(region.maximum(start + length, 0))
-
-    def _follow_number(self, node: fx.Node) -> None:
-        """A smooth function of a size is left to `Formulas`, which takes only a plain power."""
-        if not self.knows(expr := expression(value_of(node))):
-            return
-        if isinstance(value_of(node), torch.SymBool):
-            self._region.decided(self.table(expr))
-            return
-        for part in [expr] if expr.is_integer else _whole_parts(expr):
-            self._region.note(self.whole(part))
-        for choice in (each for each in _parts(expr) if type(each).__name__ in ("Min", "Max")):
-            ties = [self.table(choice) == self.table(each) for each in choice.args]
-            if not any(each.all() for each in ties):
-                self._region.decided(next(each for each in ties if each.any()))
+    def check_rounding(self, node: fx.Node) -> None:
+        """Refuse a whole number whose formula is not what the model's own steps give."""
+        expr = expression(value_of(node))
         has_floats = any(each.is_Float for each in _parts(expr))
-        if expr.is_integer and has_floats and (self._in_python(node) != self.table(expr)).any():
+        if has_floats and expr.is_integer and (self._in_python(node) != self.table(expr)).any():
             raise Unproved(
                 f"{self._region.cause} rounds a size, and torch's formula does not agree"
             )
@@ -225,7 +203,3 @@ def _whole_parts(expr: Expr) -> Iterator[Expr]:
     for each in expr.args:
         is_whole = each.is_integer or type(each).__name__ in _ROUNDINGS
         yield from [each] if is_whole and each.free_symbols else _whole_parts(each)
-
-
-def _label(node: fx.Node) -> str:
-    return f"{getattr(node.target, '__name__', node.target)} at node {node.name!r}"

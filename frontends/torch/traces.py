@@ -11,11 +11,11 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import reduce
 from itertools import product
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
-from torch.export import Dim, ExportedProgram
+from torch.export import Dim
 from torch.overrides import TorchFunctionMode
 
 from fusetune.core.arrays import Array
@@ -23,20 +23,20 @@ from fusetune.core.errors import FusetuneError
 from fusetune.core.region import MOST_REGIONS, Box, Region, Unproved, period_of
 from fusetune.core.size import Range, spelled_sizes
 from fusetune.frontends.sizes import Sizing
-from fusetune.frontends.torch.alike import first_difference
+from fusetune.frontends.torch.alike import Outlined, first_difference
 from fusetune.frontends.torch.size_expressions import Expressions, expression
-from fusetune.frontends.torch.translate import input_nodes
 
 _MOST_TRACES = 100
 _RARELY = 0.4
 """Less often than an even size."""
 
+P = TypeVar("P")
 Sizes = Mapping[str, int]
 
 
 def symbolic_axes(sizing: Sizing) -> Any:
     """Return `dynamic_shapes` for a `forward(*tensors)`. A size of 0 or 1 cannot be a symbol."""
-    ranged = {each.name for each in sizing.ranges if sizing.sizes[each.name] > 1}
+    ranged = {each.name for each in sizing.box if sizing.sizes[each.name] > 1}
     shapes = (enumerate(each.shape or ()) for each in sizing.declared)
     return (tuple({axis: Dim.AUTO for axis, n in shape if n in ranged} for shape in shapes),)
 
@@ -51,20 +51,48 @@ class KeepingSymbols(TorchFunctionMode):
         return torch.nn.functional.max_pool1d_with_indices(*args, **options)[0]
 
 
-class Trace:
-    """A program, and what its symbols stand for among the inputs of `sizing`."""
+class Trace(Generic[P]):
+    """A `program`, and what its symbols stand for among the inputs of `sizing`.
 
-    def __init__(self, program: ExportedProgram, sizing: Sizing) -> None:
-        self.program, ranged = program, {each.name for each in sizing.ranges}
-        traced = [length for node in input_nodes(program) for length in node.meta["val"].shape]
+    `lower` gives the program that is translated, if that is another. It may add guards.
+    """
+
+    def __init__(
+        self,
+        program: P,
+        outline: Callable[[P], Outlined],
+        sizing: Sizing,
+        lower: Callable[[P], P] = lambda program: program,
+    ) -> None:
+        self.program, self._outline, self._lower = program, outline, lower
+        ranged, self._lowered = {each.name for each in sizing.box}, list[P]()
+        traced = [length for node in outline(program).inputs for length in node.meta["val"].shape]
         named = (n for each in sizing.declared for n in each.shape or ())
         given = (n if n in ranged else sizing.sizes.get(str(n), n) for n in named)
         self._axes: list[tuple[Any, Any]] = list(zip(traced, given, strict=True))
+        self._read_guards()
+        self._first_guards = self._guards
+
+    def _read_guards(self) -> None:
         symbolic = [(each.node, n) for each, n in self._axes if isinstance(each, torch.SymInt)]
         # Tracing may find a symbol equal to a formula. The guards still have its own name.
         spellings = ((each, n) for node, n in symbolic for each in (node.expr, node._expr))
         self._lengths = {each: n for each, n in spellings if each.is_Symbol}
         self._guards = {each.expr for node, _ in symbolic[:1] for each in node.shape_env.guards}
+
+    def lowered(self) -> P:
+        if not self._lowered:
+            self._lowered.append(self._lower(self.program))
+            self._read_guards()
+        return self._lowered[0]
+
+    def outline(self, *, lowered: bool) -> Outlined:
+        return self._outline(self.lowered() if lowered else self.program)
+
+    def is_lowered_alike(self, region: Region) -> bool:
+        """Tell whether the guards that lowering has added hold throughout."""
+        own, added = self.expressions(region), self._guards - self._first_guards
+        return all(own.table(each).all() for each in added if own.knows(each))
 
     @property
     def fixed(self) -> set[str]:
@@ -79,98 +107,83 @@ class Trace:
         return bool(self.fixed & ranged) or any(own.table(each).mean() < _RARELY for each in pins)
 
     def expressions(self, region: Region) -> Expressions:
-        return Expressions(region, self._lengths)
+        return Expressions(region, {s: region.sizes.get(n, n) for s, n in self._lengths.items()})
 
-    def truths(self, region: Region, *, from_two: bool = True) -> Array:
+    def truths(self, region: Region) -> Array:
         """Tell at each point whether it holds. A symbol was taken to be at least 2."""
         own, found = self.expressions(region), [np.array(True, ndmin=len(region.box))]
         for length, name in (each for each in self._axes if isinstance(each[1], str)):
             sizes, expr = region.points[name], expression(length)
-            found += [own.table(expr) == sizes, *[sizes > 1] * (from_two and expr is not length)]
+            found += [own.table(expr) == sizes, *[sizes > 1] * (expr is not length)]
         found += map(own.table, filter(own.knows, self._guards))
         return _both(region, [each for each in found if not each.all()] or found[:1])
 
-    def holds(self, sizes: Sizes, *, from_two: bool = True) -> bool:
+    def holds(self, sizes: Sizes) -> bool:
         point = Region(tuple(Range(name, size, size) for name, size in sizes.items()))
-        return bool(self.truths(point, from_two=from_two).all())
+        return bool(self.truths(point).all())
 
 
-class Traces:
-    """A module's traces over the ranges of `sizing`. `export` takes a sizing, and whether to be
-    strict. `first` are the programs at its largest sizes, as exported and then decomposed.
+class Traces(Generic[P]):
+    """A source's traces over the ranges of `sizing`. `trace` takes a sizing, and whether to be
+    strict.
     """
 
-    def __init__(
-        self,
-        sizing: Sizing,
-        export: Callable[[Sizing, bool], ExportedProgram],
-        first: tuple[ExportedProgram, ...],
-    ) -> None:
-        self._sizing, self._export = sizing, export
+    def __init__(self, sizing: Sizing, trace: Callable[[Sizing, bool], Trace[P]]) -> None:
+        self._sizing, self._trace = sizing, trace
         self._is_strict = self._has_tried_strict = False
-        self._first = [Trace(each, sizing) for each in first]
-        self._known = [each for each in self._first[:1] if not each.fixed]
-        self._is_like_first: dict[Trace, bool] = {}
-        for last in self._first[-1:]:
-            with suppress(Unproved):
-                last.expressions(Region(sizing.ranges)).mark_moving_pads(last.program.graph.nodes)
+        self._known: list[Trace[P]] = []
 
-    def general(self, sizes: Sizes) -> ExportedProgram | None:
-        """Return the decomposed program if it serves at these sizes, as it often does at 1 too."""
-        with suppress(Unproved):
-            is_alike = any(like and each.holds(sizes) for each, like in self._is_like_first.items())
-            if self._first and all(e.holds(sizes, from_two=not is_alike) for e in self._first):
-                return self._first[-1].program
-        return None
-
-    def follow(self, region: Region) -> None:
+    def serving(self, box: Box) -> P:
+        """Return a lowered program that computes what the source does, at every point."""
+        region = Region(box)
         usual = self._symbolic(region)
-        for part in _corners(region.box):
+        for part in _corners(box):
             region.cause = part.cause = "a condition on the sizes"
-            covered = usual.truths(part)
+            covered, lowered = usual.truths(part), not usual.is_lowered_alike(part)
             while not covered.all():
-                other = self._at(_largest(part, ~covered))
+                other = self._at(_largest(part, ~covered), lowered=lowered)
                 own = _both(part, [other.truths(part), ~covered])
-                ours, theirs = ((each.program, each.expressions(part)) for each in (usual, other))
-                difference = first_difference(ours, theirs, own)
-                is_like_first = usual in self._first and not difference
-                self._is_like_first[other] = self._is_like_first.get(other, True) and is_like_first
-                if difference:
+                ours, theirs = (
+                    (t.outline(lowered=lowered), t.expressions(part)) for t in (usual, other)
+                )
+                if difference := first_difference(ours, theirs, own):
                     region.cause = f"the branch at {difference}"
                     _split(region, part, own)
                 covered = covered | own
-        for each in self._first if usual in self._first else [usual]:
-            each.expressions(region).follow(each.program.graph.nodes)
+        return usual.lowered()
 
-    def _symbolic(self, region: Region) -> Trace:
+    def _symbolic(self, region: Region) -> Trace[P]:
         """Return the trace in the middle. `len(x)` and `int(n)` fix a size, except under Dynamo."""
         middle = {each.name: each.sizes[len(each.sizes) // 2] for each in region.box}
-        trace = self._at(middle)
-        if not self._has_tried_strict and trace.pins_a_number(region):
+        if not self._has_tried_strict and self._at(middle).pins_a_number(region):
             self._has_tried_strict = True
             with suppress(FusetuneError):
-                trace = Trace(self._export(self._sizing.at(middle), True), self._sizing)
-                self._is_strict, self._known = True, [trace]
+                self._known, self._is_strict = [self._trace(self._sizing.at(middle), True)], True
+        trace = self._at(middle, lowered=True)
         for each in (each for each in region.box if len(each.sizes) > MOST_REGIONS):
             neighbour = {**middle, each.name: middle[each.name] + each.step}
-            if each.name in trace.fixed and each.name in self._at(neighbour).fixed:
+            if each.name in trace.fixed and each.name in self._at(neighbour, lowered=True).fixed:
                 raise Unproved(
                     f"it uses {each.name} as a plain integer, as `range` and NumPy do, so that its "
                     "trace holds at only one size"
                 )
         return trace
 
-    def _at(self, sizes: Sizes) -> Trace:
-        if trace := next((each for each in self._known if each.holds(sizes)), None):
-            return trace
-        if len(self._known) == _MOST_TRACES:
-            raise Unproved(f"it would have to be traced more than {_MOST_TRACES} times")
+    def _at(self, sizes: Sizes, *, lowered: bool = False) -> Trace[P]:
+        def serves(trace: Trace[P]) -> bool:
+            if lowered and trace.holds(sizes):
+                trace.lowered()
+            return trace.holds(sizes)
+
         try:
-            trace = Trace(self._export(self._sizing.at(sizes), self._is_strict), self._sizing)
+            if trace := next(filter(serves, self._known), None):
+                return trace
+            if len(self._known) == _MOST_TRACES:
+                raise Unproved(f"it would have to be traced more than {_MOST_TRACES} times")
+            if not serves(trace := self._trace(self._sizing.at(sizes), self._is_strict)):
+                raise Unproved(f"the guards of its trace at {spelled_sizes(sizes)} fail even there")
         except FusetuneError as error:
             raise FusetuneError(f"at {spelled_sizes(sizes)}, {error}") from error
-        if not trace.holds(sizes):
-            raise Unproved(f"the guards of its trace at {spelled_sizes(sizes)} fail even there")
         self._known.append(trace)
         return trace
 

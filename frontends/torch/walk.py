@@ -3,26 +3,29 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import fx
+from torch.utils import _pytree as pytree
 
 from fusetune.core.errors import data_dependent
 from fusetune.core.provenance import joined_names
 from fusetune.core.quantization import Quantized
+from fusetune.core.region import Unproved, are_fixed
+from fusetune.core.size import Size
 from fusetune.frontends.algebra.converters import convert
 from fusetune.frontends.algebra.elementwise import widened
 from fusetune.frontends.algebra.halves import read_by_a_jump, stored_as
 from fusetune.frontends.algebra.tensor import Tensor
 from fusetune.frontends.algebra.trace import CURRENT
 from fusetune.frontends.torch.jumps import can_jump, with_rounded_numbers
-from fusetune.frontends.torch.moving_rows import row_in_each_call, single_row
-from fusetune.frontends.torch.node import MOVING, Complex, Node, computed_in, constant, dtype_name
+from fusetune.frontends.torch.node import Complex, Node, computed_in, constant, dtype_name
 from fusetune.frontends.torch.operators import converter_of, names_of
 from fusetune.frontends.torch.quantized import kind_of
 from fusetune.frontends.torch.scalars import TAKEN_BY, Symbols
+from fusetune.frontends.torch.size_expressions import SYMBOLIC
 
 # These say where a result is stored, and `dtype` is read from the result.
 _NOT_ABOUT_VALUES = {"device", "layout", "memory_format", "non_blocking", "pin_memory"}
@@ -31,7 +34,8 @@ _NOT_ABOUT_VALUES = {"device", "layout", "memory_format", "non_blocking", "pin_m
 class Walk:
     """A node's value is a `Tensor` or a `Complex` if it depends on an input, and else torch's own.
 
-    An empty tensor depends on nothing. The results of the nodes in `watched` are rounded.
+    Over ranges, a size is an input too. An empty tensor of fixed shape depends on nothing.
+    The results of the nodes in `watched` are rounded.
     `names` has the source's name for each weight among the `fixed`.
     """
 
@@ -53,8 +57,27 @@ class Walk:
                 self._values[node] = widened(tensor)
                 self._variable.add(node)
 
+    def _value(self, node: fx.Node) -> Any:
+        """A number is worked out only where a tensor needs it, since that may cut the region."""
+        if node not in self._values:
+            self._values[node] = self._symbols.number(node)
+        return self._values[node]
+
+    def _arguments(self, node: fx.Node, value: Callable[[fx.Node], Any]) -> Any:
+        def given(each: Any) -> Any:
+            return value(each) if isinstance(each, fx.Node) else self._symbols.number(each)
+
+        return fx.node.map_aggregate((node.args, node.kwargs), given)
+
+    def _is_known(self, node: fx.Node) -> bool:
+        """Tell whether torch can compute it now."""
+        if not self._variable.isdisjoint(node.all_input_nodes):
+            return False
+        operands = pytree.tree_leaves(self._arguments(node, self._value))
+        return not any(isinstance(each, Size | Tensor) for each in operands)
+
     def lifted(self, node: fx.Node) -> Any:
-        value = self._values[node]
+        value = self._value(node)
         if not isinstance(value, torch.Tensor):
             return value
         # Tied weights are one tensor under two names.
@@ -66,19 +89,17 @@ class Walk:
         return self._constants[id(value)][1]
 
     def run(self, node: fx.Node) -> None:
-        if self._variable.isdisjoint(node.all_input_nodes):
+        if self._symbols.gives(node.meta.get("val")) and node.meta["val"].node.expr.free_symbols:
+            return
+        if self._is_known(node):
             self._values[node] = self._in_torch(node)
             self._names[node] = joined_names(self._names.get(n, ()) for n in node.all_input_nodes)
             self._symbols.learn(node.meta.get("val"), self._values[node])
             if kind_of(node.target, "dequantize") and self._values[node].dtype == torch.float32:
                 self._quantized[node] = self._convert(node).quantized
-            if CURRENT.get().has_ranges and (row := single_row(node, self._values)) is not None:
-                found = row_in_each_call(self.lifted(node.all_input_nodes[0]), row)
-                self._values[node] = stored_as(found, dtype_name(self._values[node].dtype))
-                self._variable.add(node)
         elif not self._kept_as_empty(node):
             self._values[node] = self._convert(node)
-            if not isinstance(self._values[node], int):
+            if not isinstance(self._values[node], int | Size):
                 self._variable.add(node)
             if kind_of(node.target, "quantize"):
                 CURRENT.get().taps[node.name] = self._values[node].expr
@@ -87,25 +108,26 @@ class Walk:
         fake = node.meta.get("val")
         if not isinstance(fake, torch.Tensor) or self._symbols.varies(fake):
             return False
-        if is_empty := 0 in (shape := self._symbols.shape(fake)):
+        if is_empty := 0 in (shape := self._symbols.shape(fake)) and are_fixed(*shape):
             self._values[node] = torch.empty(shape, dtype=fake.dtype)
         return is_empty
 
     def _in_torch(self, node: fx.Node) -> Any:
-        args, kwargs = fx.map_arg((node.args, node.kwargs), self._values.__getitem__)
+        args, kwargs = self._arguments(node, self._value)
         with torch.no_grad():
             value = node.target(*args, **kwargs)  # type: ignore[operator]
         is_blank = getattr(node.target, "__name__", "").startswith(("empty", "new_empty"))
         return value.zero_() if is_blank else value
 
     def _convert(self, node: fx.Node) -> Any:
-        lifted: Any = fx.map_arg((node.args, node.kwargs), self.lifted)
-        args, kwargs = lifted
+        args, kwargs = self._arguments(node, self.lifted)
         args = self._with_weights_items(node, args)
         if can_jump(node):
             read_by_a_jump(args)
         args = with_rounded_numbers(node, args)
         expected, converter = node.meta.get("val"), converter_of(node)
+        if converter is None and node.target is not operator.getitem:
+            raise Unproved(f"{CURRENT.get().label} can be computed only for fixed sizes")
         if converter is None:
             results, position = args
             if position >= len(results):
@@ -158,9 +180,15 @@ class Walk:
         first = first[0] if isinstance(first, list | tuple) and first else first
         if not isinstance(first, torch.Tensor):
             return None
-        operands = fx.map_arg(node.args, lambda each: each.meta.get("val"))
+        operands = fx.node.map_aggregate(node.args, _stand_in)
         used = {
             user.args[1] for user in node.users if user.target is operator.getitem and user.users
         }
         shape, dtype = self._symbols.shape(first), computed_in(first.dtype)
-        return Node(shape, dtype, tuple(operands), used, node.meta.get(MOVING, ()))
+        return Node(shape, dtype, tuple(operands), used, self._symbols.number)
+
+
+def _stand_in(operand: Any) -> Any:
+    """torch would fix a symbol at its traced value, if it were asked anything about it."""
+    fake = operand.meta.get("val") if isinstance(operand, fx.Node) else operand
+    return fake.node.pytype(1) if isinstance(fake, SYMBOLIC) else fake

@@ -16,6 +16,7 @@ from fusetune.frontends.algebra.scans import scan
 from fusetune.frontends.algebra.tensor import Tensor, emit, emit_several
 from fusetune.frontends.algebra.trace import translating
 from fusetune.frontends.tvmscript.lift import apply_function, specialized
+from fusetune.tir.sizes import formula, is_of_sizes, lengths, shape_expr, sizes_in, variable
 
 _UNCHECKED_INDEXING = (
     "gather_nd",
@@ -68,11 +69,11 @@ class _Frame:
 
     def call(self, function: Any, arguments: Sequence[Any]) -> Any:
         sizes = {
-            size: n
+            size: variable(n)
             for param, tensor in zip(function.params, arguments, strict=True)
             if isinstance(tensor, Tensor) and param.ty.shape is not None
             for size, n in zip(param.ty.shape, tensor.shape, strict=True)
-            if isinstance(size, tvm.ir.Var)
+            if isinstance(size, tvm.ir.Var) and not is_of_sizes(size)
         }
         function = function.bind_symbolic_vars(sizes) if sizes else function
         self._values = dict(zip(function.params, arguments, strict=True))
@@ -84,7 +85,7 @@ class _Frame:
 
     def _value(self, expr: Any) -> Any:
         match expr:
-            case tvm.ir.Var():
+            case tvm.ir.Var() if not is_of_sizes(expr):
                 return self._values[expr]
             case tvm.ir.GenericConst() if hasattr(expr.value, "numpy"):
                 return judged(Tensor(expr.value.numpy()))
@@ -94,7 +95,7 @@ class _Frame:
                 return self._value(expr.tuple_value)[expr.index]
             case relax.If():
                 raise data_dependent("an `if` in a Relax function")
-            case tvm.ir.Call():
+            case tvm.ir.Call() if not tvm.ir.is_prim_expr(expr):
                 return self._call(expr, list(map(self._value, expr.args)))
         return expr
 
@@ -104,23 +105,26 @@ class _Frame:
         name = call.op.name.removeprefix("relax.") if isinstance(call.op, tvm.ir.Op) else "call_"
         if name == "call_tir":
             several = getattr(call.ty, "fields", None)
-            shapes = [x.shape for x in args[1]] + [
-                list(map(int, t.shape)) for t in several or [call.ty]
-            ]
+            shapes = [x.shape for x in args[1]] + [lengths(t.shape) for t in several or [call.ty]]
             function = self._module[args[0]]
             results = apply_function(
                 specialized(function, dict(zip(function.params, shapes, strict=True))), args[1]
             )
             return tuple(results) if several else results[0]
         if name == "shape_of":
-            return relax.ShapeExpr(list(args[0].shape))
+            return shape_expr(args[0].shape)
+        if name == "strided_slice" and sizes_in([call.args[0].ty, *call.args[1:]]):
+            x = args[0]
+            for axis, *bounds in zip(*(map(formula, each) for each in args[1:]), strict=True):
+                x = x.slice(axis, *bounds)
+            return x
         if name == "take":
             table, axis = (
                 (args[0].reshape([-1]), 0)
                 if call.attrs.axis is None
                 else (args[0], int(call.attrs.axis))
             )
-            indices = args[1] if isinstance(args[1], Tensor) else Tensor(int(args[1]))
+            indices = args[1] if isinstance(args[1], Tensor) else Tensor(formula(args[1]))
             if call.attrs.mode == "fast":
                 return indexing.take(table, indices, axis, from_end=False)
             if call.attrs.mode in ("wrap", "clip"):

@@ -10,16 +10,16 @@ from collections.abc import Mapping, Sequence
 from itertools import permutations
 from typing import Any
 
-import numpy as np
 import tvm
 import tvm_ffi
 from tvm import relax, s_tir, tirx
 
+from fusetune.core.region import are_fixed
 from fusetune.frontends.algebra.products import arranged
 from fusetune.frontends.algebra.reductions import reduce
 from fusetune.frontends.algebra.tensor import Tensor, derived, emit, emit_several
 from fusetune.frontends.algebra.trace import CURRENT
-from fusetune.frontends.tvmscript.nests import BINARY, Nest, loops_of
+from fusetune.frontends.tvmscript.nests import BINARY, Nest
 from fusetune.frontends.tvmscript.statements import (
     Expr,
     OpaqueError,
@@ -30,6 +30,7 @@ from fusetune.frontends.tvmscript.statements import (
     variables,
 )
 from fusetune.tir.search import nodes
+from fusetune.tir.sizes import is_of_sizes, tensor_type, variable
 
 _REDUCTIONS = {tirx.Add: "sum", tirx.Mul: "prod", tirx.Max: "max", tirx.Min: "min"}
 
@@ -43,7 +44,7 @@ def written(function: tirx.PrimFunc) -> set[Expr]:
 
 
 def apply_function(function: tirx.PrimFunc, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """`function` has fixed shapes. It takes `inputs`, and then its outputs."""
+    """`function` has been `specialized`. It takes `inputs`, and then its outputs."""
     outputs = list(function.params[len(inputs) :])
     _check(function, outputs)
     trace = CURRENT.get()
@@ -57,7 +58,7 @@ def apply_function(function: tirx.PrimFunc, inputs: Sequence[Tensor]) -> list[Te
     except OpaqueError:
         trace.bindings, trace.requirements = bindings, requirements
     callee = trace.builder.add_func(_in_blocks(function).without_attr("global_symbol"), "tir")
-    types = [relax.TensorType(list(map(fixed, e.ty.shape)), e.ty.dtype) for e in outputs]
+    types = [tensor_type(list(map(fixed, e.ty.shape)), e.ty.dtype) for e in outputs]
     call = relax.call_tir(callee, [each.expr for each in inputs], types)
     return emit_several(call) if len(outputs) > 1 else [emit(call)]
 
@@ -139,11 +140,11 @@ def _stored(nest: Nest) -> Tensor:
     exprs, shape = store.place(store.buffer, store.indices)
     groups = []
     for index, size in zip(map(nest.index, exprs), shape, strict=True):
-        groups.append(loops := loops_of(index))
-        if not np.array_equal(np.moveaxis(index, loops, range(len(loops))).ravel(), range(size)):
+        groups.append(index.loops)
+        if not index.enumerates(size):
             raise OpaqueError
     kept = [loop for group in groups for loop in group]
-    summed = [loop for loop, extent in enumerate(extents) if extent > 1 and loop not in kept]
+    summed = [loop for loop, extent in enumerate(extents) if extent != 1 and loop not in kept]
     own = [load for load in loads(store.value) if load.source.same_as(store.buffer)]
     if len(set(kept)) < len(kept) or not all(
         _equal(list(e.indices), list(store.indices)) for e in own
@@ -170,22 +171,26 @@ def _stored(nest: Nest) -> Tensor:
             _REDUCTIONS[type(total)], nest.value(terms[0]).broadcast(extents), summed, True
         )
     start = nest.buffers[store.buffer]
-    if start.array is not None and not any(start.array.strides):
-        start = derived(start.array.flat[0], [start])
+    if start.table is not None and (start.table.size == 1 or not any(start.table.strides)):
+        start = derived(start.table.flat[0], [start])
         if isinstance(total, tirx.Add) and not start.array:
             return laid_out(reduced)
     return BINARY[type(total)](laid_out(reduced), start)
+
+
+def _typed(length: int, dtype: Any) -> Expr:
+    return tirx.IntImm(dtype, length) if are_fixed(length) else variable(length).astype(dtype)
 
 
 def specialized(function: tirx.PrimFunc, shapes: Mapping[Expr, Sequence[int]]) -> tirx.PrimFunc:
     """Give the function's symbolic sizes the values that they have in these parameters' shapes."""
     buffers = {
         param: tirx.decl_buffer(
-            [tirx.IntImm(a.ty.dtype, b) for a, b in zip(param.ty.shape, shape, strict=True)],
+            [_typed(b, a.ty.dtype) for a, b in zip(param.ty.shape, shape, strict=True)],
             param.ty.dtype,
             param.name,
         )
         for param, shape in shapes.items()
-        if not all(isinstance(size, tirx.IntImm) for size in param.ty.shape)
+        if not all(map(is_of_sizes, param.ty.shape))
     }
     return function.specialize(buffers) if buffers else function

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -12,15 +13,19 @@ import tvm
 from tvm import tirx
 
 from fusetune.core.arrays import Array
+from fusetune.core.region import are_fixed, maximum, minimum
 from fusetune.frontends.algebra import elementwise as el
 from fusetune.frontends.algebra.activations import relu
 from fusetune.frontends.algebra.convolutions import convolve
-from fusetune.frontends.algebra.indexing import look_up
+from fusetune.frontends.algebra.indexing import positions
 from fusetune.frontends.algebra.products import Labelled, arranged, contract
 from fusetune.frontends.algebra.shapes import pad
 from fusetune.frontends.algebra.tensor import Tensor
 from fusetune.frontends.algebra.windows import Window
-from fusetune.frontends.tvmscript.statements import Expr, OpaqueError, Store, loads
+from fusetune.frontends.tvmscript.indices import Affine, Index, Listed
+from fusetune.frontends.tvmscript.statements import Expr, OpaqueError, Store, loads, variables
+from fusetune.tir.search import branches_of, callee_of
+from fusetune.tir.sizes import formula, is_of_sizes, sizes_in
 
 
 def _maximum(a: Tensor, b: Tensor) -> Tensor:
@@ -59,7 +64,7 @@ class _Read:
     """`indices` has each axis's index in every iteration."""
 
     tensor: Tensor
-    indices: Sequence[Array]
+    indices: Sequence[Index]
 
 
 @dataclass(frozen=True)
@@ -81,8 +86,11 @@ class Nest:
         if isinstance(expr, tirx.IntImm | tirx.FloatImm):
             return Tensor(np.array(expr.value, str(expr.ty.dtype)))
         if isinstance(expr, tvm.ir.Var) and expr in self.store.loops:
-            counts = np.indices(self.extents, str(expr.ty.dtype), sparse=True)
-            return Tensor(counts[list(self.store.loops).index(expr)])
+            return positions(self.extents)[list(self.store.loops).index(expr)].astype(
+                str(expr.ty.dtype)
+            )
+        if isinstance(expr, tvm.ir.Var) and is_of_sizes(expr):
+            return Tensor(formula(expr))
         if read := self._read(expr):
             return self._spread(_looked_up(read, {}))
         if isinstance(expr, tirx.Cast):
@@ -96,12 +104,26 @@ class Nest:
             if condition.array is not None:
                 then = replace(self, active=self.active & condition.array)
                 otherwise = replace(self, active=self.active & ~condition.array)
+            elif not loads(branches[0]):
+                # Its reads are padded, and the iterations in which they count are not known.
+                then = otherwise = replace(self, active=np.False_)
             return el.where(condition, then.value(branches[1]), otherwise.value(branches[2]))
         if function := _CALLS.get(callee_of(expr)):
             return function(*map(self.value, expr.args))
         raise OpaqueError
 
-    def index(self, expr: Expr) -> Array:
+    def index(self, expr: Expr) -> Index:
+        if loads(expr):
+            raise OpaqueError
+        return (
+            Affine.of(expr, self.store.loops) if self._varies(expr) else Listed(self._array(expr))
+        )
+
+    def _varies(self, expr: Expr) -> bool:
+        """Tell whether it follows the sizes, if only by the extent of a loop."""
+        return bool(sizes_in(expr)) or not are_fixed(*map(self.store.loops.get, variables(expr)))
+
+    def _array(self, expr: Expr) -> Array:
         if loads(expr) or (array := self.value(expr).array) is None:
             raise OpaqueError
         return array.reshape([1] * (len(self.extents) - array.ndim) + list(array.shape))
@@ -118,7 +140,7 @@ class Nest:
         value = self.value(expr)
         sizes = [1] * (len(self.extents) - value.rank) + list(value.shape)
         sizes = [sizes[loop] if loop in kept else n for loop, n in enumerate(self.extents)]
-        labels = [loop for loop, size in enumerate(sizes) if size > 1]
+        labels = [loop for loop, size in enumerate(sizes) if size != 1]
         return value.broadcast(sizes).reshape([sizes[loop] for loop in labels]), labels
 
     def _spread(self, x: Labelled) -> Tensor:
@@ -134,40 +156,45 @@ class Nest:
         exprs, shape = self.store.place(load.source, load.indices)
         tensor = self.buffers[load.source]
         indices = list(map(self.index, exprs))
-        inside = np.array(True)
-        for index, size in zip(indices, shape, strict=True):
-            if index.min() < 0 or index.max() >= size:
-                inside = inside & (index >= 0) & (index < size)
+        pairs = list(zip(indices, shape, strict=True))
+        widths = [(maximum(-i.ends[0], 0), maximum(i.ends[1] + 1 - n, 0)) for i, n in pairs]
+        inside: Array | None = np.array(True)
+        for (index, size), width in zip(pairs, widths, strict=True):
+            if any(width) and inside is not None and isinstance(index, Listed) and are_fixed(size):
+                inside = inside & (index.places >= 0) & (index.places < size)
+            elif any(width):
+                inside = None
         if condition is None:
-            if (self.active & ~inside).any():
+            if (self.active if inside is None else self.active & ~inside).any():
                 raise ValueError(f"it reads outside the buffer {load.source.name!r}")
         elif (
             loads(condition)
+            or self._varies(condition)
             or not isinstance(fill, tirx.FloatImm)
-            or (self.index(condition) != inside).any()
+            or (self._array(condition) != inside).any()
         ):
             return None
-        widths = [
-            (max(-int(i.min()), 0), max(int(i.max()) + 1 - n, 0))
-            for i, n in zip(indices, shape, strict=True)
-        ]
         padded = pad(tensor, widths, value=0 if fill is None else fill.value)
         return _Read(
-            padded, [index + before for index, (before, _) in zip(indices, widths, strict=True)]
+            padded, [i.shifted(before) for i, (before, _) in zip(indices, widths, strict=True)]
         )
 
     def _convolved(self, image: _Read, weights: Expr, kept: Sequence[int]) -> Labelled | None:
         windows, outputs, taps, tensor = [], {}, [], image.tensor
         for axis, index in enumerate(image.indices):
-            loops = sorted(loops_of(index), key=lambda loop: loop not in kept)
+            loops = sorted(index.loops, key=lambda loop: loop not in kept)
             if [loop in kept for loop in loops] != [True, False]:
                 continue
-            steps = [np.unique(np.diff(index, axis=loop)) for loop in loops]
-            if any(len(each) > 1 or each[0] < 1 for each in steps):
+            stride, dilation = map(index.step, loops)
+            if (
+                not (isinstance(stride, int) and isinstance(dilation, int))
+                or min(stride, dilation) < 1
+            ):
                 return None
-            stride, dilation = (int(each[0]) for each in steps)
             # What is too short for one more window need not be cut off.
-            tensor = tensor.slice(axis, int(index.min()), int(index.max()) + stride)
+            tensor = tensor.slice(
+                axis, index.ends[0], minimum(index.ends[1] + stride, tensor.shape[axis])
+            )
             windows.append(Window(tensor.shape[axis], self.extents[loops[1]], stride, dilation))
             outputs[axis] = loops[0]
             taps.append(loops[1])
@@ -186,16 +213,10 @@ class Nest:
             arranged(w, groups + features, depth, *([each] for each in taps)),
             None,
             windows,
-            int(np.prod([self.extents[each] for each in groups])),
+            prod(self.extents[each] for each in groups),
         )
         labels = [*batch, *groups, *features, *pixels]
         return result.reshape([self.extents[each] for each in labels]), labels
-
-
-def loops_of(index: Array) -> list[int]:
-    """Return the loops that an index depends on, the one with the longest step first."""
-    loops = [loop for loop, size in enumerate(index.shape) if size > 1]
-    return sorted(loops, key=lambda loop: -abs(int(np.diff(index, axis=loop).flat[0])))
 
 
 def _looked_up(read: _Read, whole: Mapping[int, int]) -> Labelled:
@@ -205,24 +226,8 @@ def _looked_up(read: _Read, whole: Mapping[int, int]) -> Labelled:
         if axis in whole:
             labels.append(whole[axis])
         else:
-            loops = loops_of(index)
-            places = arranged(
-                (Tensor(index), range(index.ndim)),
-                *([each] for each in loops),
-                [e for e in range(index.ndim) if e not in loops],
-            )
-            tensor = look_up(tensor, places.reshape(places.shape[:-1]), len(labels), "clip")
-            labels += loops
+            tensor = index.gather(tensor, len(labels))
+            labels += index.loops
     if len(set(labels)) < len(labels):
         raise OpaqueError
     return tensor, labels
-
-
-def callee_of(expr: Expr) -> str:
-    return str(expr.op.name).rpartition(".")[2] if isinstance(expr, tvm.ir.Call) else ""
-
-
-def branches_of(expr: Expr) -> tuple[Any, Any, Any] | None:
-    if isinstance(expr, tirx.Select):
-        return expr.condition, expr.true_value, expr.false_value
-    return tuple(expr.args) if callee_of(expr) == "if_then_else" else None

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
 from itertools import count
 from typing import Any
 
@@ -13,17 +11,20 @@ from tvm import relax, tirx
 
 from fusetune.core.arrays import DTYPES
 from fusetune.core.errors import FusetuneError
+from fusetune.core.manifest import TensorSpec
+from fusetune.core.region import Region
 from fusetune.frontends.algebra.graph import trace_graph
 from fusetune.frontends.algebra.tensor import Tensor
 from fusetune.frontends.algebra.trace import translating
 from fusetune.frontends.inputs import Given
 from fusetune.frontends.model import Model, numbered_outputs
+from fusetune.frontends.regions import over_regions
 from fusetune.frontends.sizes import Declared, Sizing, fix_sizes
 from fusetune.frontends.tvmscript.graphs import translate
 from fusetune.frontends.tvmscript.lift import specialized, written
-from fusetune.frontends.tvmscript.sizes import follow_sizes
 from fusetune.frontends.tvmscript.statements import fixed
 from fusetune.frontends.unscheduled import UnscheduledReference
+from fusetune.tir.sizes import is_of_sizes, tensor_type
 
 
 def import_tvmscript(source: Any, given: Given) -> list[Model]:
@@ -31,23 +32,23 @@ def import_tvmscript(source: Any, given: Given) -> list[Model]:
     outputs = written(entry) if isinstance(entry, tirx.PrimFunc) else set()
     named = list(zip(_distinct_names(entry.params), entry.params, strict=True))
     declared = [_declared(name, param) for name, param in named if param not in outputs]
-    inputs = [param for param in entry.params if param not in outputs]
     names = tuple(name for name, param in named if param in outputs)
 
-    def model(sizing: Sizing) -> Model:
+    def module(specs: Sequence[TensorSpec]) -> tvm.IRModule:
         if isinstance(entry, tirx.PrimFunc):
-            module = _calling(entry, sizing)
-        else:
-            module = source.clone()
-            module["main"] = entry.with_attr("global_symbol", "main")
-        traced = trace_graph(sizing, partial(_translate, module))
-        reference = UnscheduledReference(module, [each.name for each in declared], traced)
-        own = names or numbered_outputs(traced.outputs)
-        made = Model(traced, own, sizing, reference, resized=model, has_fixed_reference=True)
-        follow = partial(follow_sizes, source, entry, inputs, sizing)
-        return replace(made, exact=reference.exact, follow_sizes=follow)
+            return _calling(entry, specs)
+        own = source.clone()
+        own["main"] = entry.with_attr("global_symbol", "main")
+        return own
 
-    return list(map(model, fix_sizes(declared, given)))
+    def model(sizing: Sizing) -> Model:
+        specs = sizing.inputs_with(Region(sizing.box).sizes)
+        traced = trace_graph(sizing, lambda inputs: _translate(module(specs), inputs))
+        reference = UnscheduledReference(lambda at: module(sizing.at(at).inputs), sizing, traced)
+        own = names or numbered_outputs(traced.outputs)
+        return Model(traced, own, sizing, reference, exact=reference.exact)
+
+    return over_regions(fix_sizes(declared, given), model)
 
 
 def _translate(module: tvm.IRModule, inputs: list[Tensor]) -> list[Tensor]:
@@ -85,20 +86,18 @@ def _declared(name: str, param: Any) -> Declared:
     return Declared(name, tuple(sizes), str(param.ty.dtype))
 
 
-def _calling(function: tirx.PrimFunc, sizing: Sizing) -> tvm.IRModule:
+def _calling(function: tirx.PrimFunc, specs: Sequence[TensorSpec]) -> tvm.IRModule:
     """Return a module whose `main` calls `function`. What that stores to are its outputs."""
     stored = written(function)
     params = sorted(function.params, key=lambda param: param in stored)
     if not params or params[-1] not in stored:
         raise FusetuneError("the PrimFunc writes none of its parameters, so it has no output")
     ordered = tirx.PrimFunc(params, function.body, function.ret_type, function.attrs)
-    function = specialized(
-        ordered, {p: s.shape for p, s in zip(params, sizing.inputs, strict=False)}
-    )
-    if not all(isinstance(n, tirx.IntImm) for param in function.params for n in param.ty.shape):
+    function = specialized(ordered, {p: s.shape for p, s in zip(params, specs, strict=False)})
+    if not all(is_of_sizes(n) for param in function.params for n in param.ty.shape):
         raise FusetuneError("the shapes of the PrimFunc's outputs do not follow from its inputs'")
-    types = [relax.TensorType(list(map(fixed, p.ty.shape)), p.ty.dtype) for p in function.params]
-    inputs = [relax.Var(spec.name, ty) for spec, ty in zip(sizing.inputs, types, strict=False)]
+    types = [tensor_type(list(map(fixed, p.ty.shape)), p.ty.dtype) for p in function.params]
+    inputs = [relax.Var(spec.name, ty) for spec, ty in zip(specs, types, strict=False)]
     builder = relax.BlockBuilder()
     callee = builder.add_func(function.without_attr("global_symbol"), "function")
     call = builder.normalize(relax.call_tir(callee, inputs, types[len(inputs) :]))

@@ -10,7 +10,9 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
+from fusetune.core.region import current
 from fusetune.tir.search import nodes
+from fusetune.tir.sizes import formula, is_of_sizes, sizes_in
 
 Expr = Any
 
@@ -40,9 +42,11 @@ class Store:
 
 
 def fixed(expr: Expr) -> int:
-    if not isinstance(value := tvm.sym.Analyzer().simplify(expr), tirx.IntImm):
+    """Return a number that no loop changes. Over ranges, it may be a Size."""
+    value = expr if sizes_in(expr) else tvm.sym.Analyzer().simplify(expr)
+    if loads(value) or not is_of_sizes(value):
         raise OpaqueError
-    return int(value)
+    return current().canonical(formula(value))  # type: ignore[no-any-return]
 
 
 def loads(root: Any) -> list[Any]:

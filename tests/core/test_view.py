@@ -5,6 +5,10 @@ import numpy as np
 from fusetune.core.view import View
 
 
+def sliced_by(view, axis, kept):
+    return view.slice(axis, kept.start, len(kept), kept.step)
+
+
 def random_step(rng, view, array):
     kind, rank = rng.integers(4), array.ndim
     if kind == 0:
@@ -20,7 +24,7 @@ def random_step(rng, view, array):
         axis = int(rng.integers(rank))
         part = slice(int(rng.integers(array.shape[axis])), None, int(rng.choice([1, 2, -1])))
         kept = range(array.shape[axis])[part]
-        return view.slice(axis, kept), array.take(kept, axis)
+        return sliced_by(view, axis, kept), array.take(kept, axis)
     shape = [2, *(3 if size == 1 else size for size in array.shape)]
     return view.broadcast(shape), np.broadcast_to(array, shape)
 
@@ -57,7 +61,7 @@ def test_a_slice_of_a_merged_axis_is_right_or_refused():
     data = np.arange(60)
     view = View.dense([3, 4, 5]).permute([2, 0, 1]).merge(2, 1)
     slices = [range(a, b, step) for a in range(15) for b in range(a + 1, 16) for step in (1, 2)]
-    mapped = [(kept, sliced) for kept in slices if (sliced := view.slice(0, kept)) is not None]
+    mapped = [(kept, sliced) for kept in slices if (sliced := sliced_by(view, 0, kept)) is not None]
     assert {range(3, 12), range(3, 6, 2)} <= {kept for kept, _ in mapped}
     for kept, sliced in mapped:
         np.testing.assert_array_equal(sliced.gather(data), view.gather(data)[list(kept)])

@@ -83,7 +83,7 @@ def test_batches_and_groups_are_verified_against_each_of_their_parts():
 
 
 def test_a_write_into_another_kernels_part_of_a_buffer_is_noticed():
-    buffer, own = Guarded((12,), "float32"), View.dense([3, 4]).slice(1, range(1, 3))
+    buffer, own = Guarded((12,), "float32"), View.dense([3, 4]).slice(1, 1, 2)
     buffer.array.reshape(3, 4)[:, 1:3] = 1
     assert not buffer.has_strays(own)
     buffer.array[3] = 1

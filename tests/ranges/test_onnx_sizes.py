@@ -10,7 +10,6 @@ from networks import randn
 from onnx_graphs import assert_outputs, by_onnx_runtime, parsed
 
 import fusetune
-from fusetune.ranges.regions import fuse_regions
 
 WEIGHTS = {
     "end": [2**63 - 1],
@@ -40,14 +39,7 @@ def with_axes(lines, shapes):
 def check(lines, shapes, **ranges):
     """Compare at every size, and return the number of regions."""
     model, dim = with_axes(lines, shapes), {n: f"{a}..{b}" for n, (a, b) in ranges.items()}
-    regions = []
-
-    def counted(*arguments, **keywords):
-        regions.extend(found := fuse_regions(*arguments, **keywords))
-        return found
-
-    with mock.patch("fusetune.pipeline.stages.fuse_regions", counted):
-        module = fusetune.build(model, dim=dim, threads=1)
+    module = fusetune.build(model, dim=dim, threads=1)
     for point in itertools.product(*(range(a, b + 1) for a, b in ranges.values())):
         sizes = dict(zip(ranges, point, strict=True))
         inputs = {
@@ -55,7 +47,7 @@ def check(lines, shapes, **ranges):
             for name, shape in shapes.items()
         }
         assert_outputs(module, inputs, by_onnx_runtime(model, inputs))
-    return len(regions)
+    return len(module.variants)
 
 
 @pytest.mark.parametrize("top", [64, 67])
@@ -209,9 +201,9 @@ def test_strided_windows_are_one_region():
         ),
     ],
 )
-def test_steps_that_follow_a_range_are_refused_before_any_import(lines, name):
+def test_steps_that_follow_a_range_are_refused_before_they_are_unrolled(lines, name):
     with (
-        mock.patch("fusetune.frontends.onnx.source.trace_graph", side_effect=AssertionError),
+        mock.patch("fusetune.frontends.algebra.elementwise.combine", side_effect=AssertionError),
         pytest.raises(fusetune.FusetuneError, match=f"{name} at node 'Y' is unrolled"),
     ):
         fusetune.build(with_axes(lines, {"x": ["n", 1, 8]}), dim={"n": "1..5000"})
@@ -223,5 +215,5 @@ def test_a_size_that_the_model_does_not_take_is_named():
         gap = Sub(n, i7)
         Y = Div(n, gap)
     """
-    with pytest.raises(fusetune.FusetuneError, match="Div at node 'Y' divides by zero at n=7"):
+    with pytest.raises(fusetune.FusetuneError, match=r"n=7, .*Div at node 'Y'.* by zero"):
         fusetune.build(with_axes(lines, {"x": ["n"]}), dim={"n": "1..50"})

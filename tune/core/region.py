@@ -1,9 +1,9 @@
 """Whole-number arithmetic over a box of sizes, which is checked at every point of that box.
 
-A frontend goes through its source's sizes with a `Region`. Sums, products and divisions by
-constants are those of `Size`. Anything else is evaluated by NumPy at each point: a comparison must
-have one answer, and a number must have a formula. Otherwise `Split` cuts the box, and the frontend
-starts again on each part.
+A model is imported and fused under a `Region`. Sums, products and divisions by constants are those
+of `Size`. Anything else is evaluated by NumPy at each point: a comparison must have one answer, and
+a number must have a formula. Otherwise `Split` cuts the box, and the import starts again on each
+part.
 """
 
 from __future__ import annotations
@@ -21,7 +21,17 @@ from typing import Any
 import numpy as np
 
 from fusetune.core.arrays import Array
-from fusetune.core.size import Range, Size, formulas_in, least, most
+from fusetune.core.errors import FusetuneError
+from fusetune.core.size import (
+    DECIDER,
+    Range,
+    Size,
+    formulas_in,
+    least,
+    most,
+    spelled_ranges,
+    spelled_sizes,
+)
 
 Box = tuple[Range, ...]
 """A range may be of one size."""
@@ -30,29 +40,35 @@ Whole = Any
 
 MOST_REGIONS = 16
 _MOST_POINTS = 1 << 26
-_LONGEST_PERIOD = 8
+_LONGEST_PERIOD = _MOST_LISTED = 8
+_GLANCES = 16
 _GREATEST_DIVIDEND = 2**31 - 1
 """A GPU's kernels compute their sizes in 32 bits."""
 
 
-class Unproved(Exception):
+class Undecided(Exception):
+    """A region cannot take what the model does with its sizes. That is no fault of the model."""
+
+
+class Unproved(Undecided):
     """Something about the sizes can be neither derived nor checked. It says what."""
 
 
-class Split(Exception):
+class Split(Undecided):
     """The source does something else in each of the `boxes`, because of `cause`."""
 
     def __init__(self, boxes: Sequence[Box], cause: str) -> None:
-        super().__init__(cause)
+        super().__init__(f"{cause} is another computation at some of those sizes")
         self.boxes, self.cause = boxes, cause
 
 
 class Region:
-    """`cause` names what the frontend is at, for messages. `numbers` has all that it has noted."""
+    """`cause` names what the frontend is at, for messages."""
 
     def __init__(self, box: Box) -> None:
         self.box, self.cause = box, "the model"
-        self.numbers: dict[Size, None] = {}
+        self._canonical: dict[Size, Whole] = {}
+        self._alike: dict[bytes, list[Size]] = {}
 
     @property
     def count(self) -> int:
@@ -90,7 +106,14 @@ class Region:
 
     def is_always(self, test: Callable[[Any, Any], Any], a: Whole, b: Whole) -> bool:
         """Like `holds`, but a comparison that fails somewhere is false and cuts nothing."""
-        return all(_within_bounds(test, a - b)) or bool(self.table(test, a - b, 0).all())
+        answers = _within_bounds(test, a - b)
+        return all(answers) or (any(answers) and bool(self.table(test, a - b, 0).all()))
+
+    def first(self, truths: Array) -> str:
+        """Name the first point that is true, by the ranges that have a say."""
+        place = np.unravel_index(truths.argmax(), truths.shape)
+        axes = zip(self.box, place, truths.shape, strict=True)
+        return spelled_sizes({each.name: each.sizes[n] for each, n, count in axes if count > 1})
 
     def decided(self, truths: Array) -> bool:
         """Return the one value of a table of truths."""
@@ -109,7 +132,9 @@ class Region:
 
     def quotient(self, dividend: Whole, divisor: Whole) -> Whole:
         """Divide, rounding down."""
-        if isinstance(divisor, int):
+        if self.holds(operator.eq, divisor, 0):
+            raise ValueError("it divides by zero")
+        if not isinstance(divisor, Size):
             return dividend // divisor if divisor > 0 else -dividend // -divisor
         if (exact := divisor.exactly_into(dividend)) is not None:
             return exact
@@ -138,16 +163,51 @@ class Region:
         )
         raise Split(_cut(self.box, axis, [slice(fitting), slice(fitting, None)]), self.cause)
 
-    def note(self, number: Whole) -> Whole:
-        """Keep a number that the source computes, for the kernels' own to be held against."""
-        if isinstance(number, Size):
-            self.numbers[number] = None
-        return number
+    def fixed(self, size: Whole) -> int:
+        """Return the one value of what is needed as a plain integer."""
+        if not isinstance(size, Size):
+            return int(size)
+        return int(self.only(self.table(np.asarray, size), f"the number {size}"))
+
+    def only(self, values: Array, what: str) -> Any:
+        """Return the one value of a table. If it has a few, each gets a region."""
+        if len(np.unique(values)) > _MOST_LISTED:
+            raise Unproved(f"{self.cause} needs {what} to be fixed")
+        self.decided(values == values.flat[0])
+        return values.flat[0]
+
+    def largest(self, size: Whole) -> int:
+        """A formula's own bound may be too wide, where some of its terms are negative."""
+        if not isinstance(size, Size) or all(n > 0 for factors, n in size.terms if factors):
+            return most(size)
+        return int(self.table(np.asarray, size).max())
+
+    def canonical(self, size: Whole) -> Whole:
+        """Return the first formula that it was given with the same values, so that `==` serves."""
+        if not isinstance(size, Size):
+            return size
+        if size not in self._canonical:
+            glance = size.at(self._glances)
+            alike = self._alike.setdefault(glance.tobytes(), [])
+            known = [*alike, *([int(glance[0])] if np.ptp(glance) == 0 else [])]
+            same = next((each for each in known if self.is_always(operator.eq, size, each)), size)
+            alike += [size] * (same is size)
+            self._canonical[size] = same
+        return self._canonical[size]
+
+    @cached_property
+    def _glances(self) -> dict[str, Array]:
+        """A few points tell most formulas apart, so that only equal ones are tabulated."""
+        rng = np.random.default_rng(0)
+        return {
+            r.name: r.low + r.step * rng.integers(len(r.sizes), size=_GLANCES) for r in self.box
+        }
 
     def length(self, length: Whole) -> Whole:
-        """Note that of a tensor's axis. Where it is empty, the kernels are others."""
-        self.holds(operator.gt, length, 0)
-        return self.note(length)
+        """Return that of a tensor's axis. Where it is empty, the kernels are others."""
+        if isinstance(length := self.canonical(length), Size):
+            self.holds(operator.gt, length, 0)
+        return length
 
     def _boxes(self, truths: Array) -> list[Box]:
         """Cut along the one axis that takes the fewest parts to leave equal slices."""
@@ -160,6 +220,61 @@ class Region:
         if len(parts) > MOST_REGIONS:
             raise too_many(self.cause)
         return _cut(self.box, axis, parts)
+
+
+_FIXED = Region(())
+
+
+def current() -> Region:
+    """Return the one in hand. That of a model with no ranges is a single point."""
+    return region if isinstance(region := DECIDER.get(), Region) else _FIXED
+
+
+def minimum(a: Whole, b: Whole) -> Whole:
+    return current().minimum(a, b)
+
+
+def maximum(a: Whole, b: Whole) -> Whole:
+    return current().maximum(a, b)
+
+
+def are_equal(a: Whole, b: Whole) -> bool:
+    """Unlike `==`, this cuts the region where two formulas are equal in only a part of it."""
+    return current().holds(operator.eq, a, b)
+
+
+def is_within(number: Whole, low: Whole, high: Whole) -> bool:
+    """Tell whether it lies in [low, high) at every point. This cuts nothing."""
+    region = current()
+    return region.is_always(operator.ge, number, low) and region.is_always(
+        operator.lt, number, high
+    )
+
+
+def unrolled(steps: Whole) -> int:
+    """Return how many steps a loop is to be written out for."""
+    region = current()
+    try:
+        return region.fixed(steps)
+    except Unproved:
+        raise too_long(region.cause, least(steps), region.largest(steps)) from None
+
+
+def too_long(loop: str, fewest: int, most_steps: int) -> Unproved:
+    return Unproved(f"{loop} is unrolled, and would take {fewest} to {most_steps} steps")
+
+
+def are_fixed(*numbers: Whole) -> bool:
+    return not any(isinstance(each, Size) for each in numbers)
+
+
+def refusal(ranges: Sequence[Range], cause: Exception) -> FusetuneError:
+    first = ranges[0]
+    return FusetuneError(
+        f"the model cannot take {spelled_ranges(ranges)} as a range, since {cause}. Give a list, "
+        f"as in --dim {first.name}={first.low},{first.high}; or if it is the same computation at "
+        f"some of the sizes, only those, as in --dim {first.name}=LOW..HIGH:STEP"
+    )
 
 
 def too_many(cause: str) -> Unproved:

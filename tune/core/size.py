@@ -9,12 +9,26 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cached_property
-from typing import Any, TypeVar
+from numbers import Integral, Real
+from typing import Any, Protocol, TypeVar
 
 T = TypeVar("T")
 
 LIVE: ContextVar[Mapping[str, Any]] = ContextVar("the sizes of the kernel that is being written")
 """While a kernel is written, its argument for each range, by the range's name."""
+
+
+class Decider(Protocol):
+    """Settles what a formula alone cannot, for all the sizes of a region or else by cutting it."""
+
+    def holds(self, test: Callable[[Any, Any], Any], a: Any, b: Any) -> bool: ...
+    def quotient(self, dividend: Any, divisor: Any) -> Any: ...
+    def fixed(self, size: Any) -> int: ...
+
+
+DECIDER: ContextVar[Decider | None] = ContextVar("the region in hand", default=None)
+VARIABLE: ContextVar[Callable[[Size], Any] | None] = ContextVar("a Size as TIR", default=None)
+"""These two are set while a model is imported and fused, when no kernel has arguments yet."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +77,8 @@ class Size:
     Arithmetic gives a Size, or an int where the ranges cancel. `==` asks whether two are the same
     formula, and a Size is true, so `if length % tile` asks whether there can ever be a rest. `<`
     gives a bool if that holds at all sizes. Whatever is no polynomial, and all arithmetic with
-    TIR, gives a TIR expression of the `LIVE` sizes.
+    TIR, gives a TIR expression of the `LIVE` sizes. Under a `DECIDER`, comparisons and quotients
+    are left to that, and so is any use as a plain integer.
     """
 
     terms: tuple[Term, ...]
@@ -136,6 +151,11 @@ class Size:
         """TVM calls this for each argument that it does not know."""
         return live(self)
 
+    def __index__(self) -> int:
+        if (decider := DECIDER.get()) is None:
+            raise TypeError(f"only a call knows {self}")
+        return decider.fixed(self)
+
     def __add__(self, other: Any) -> Any:
         return _sum([*self.terms, *_terms(other)]) if _is_whole(other) else live(self) + other
 
@@ -145,6 +165,16 @@ class Size:
         return _sum((f + g, m * n) for f, m in self.terms for g, n in _terms(other))
 
     __radd__, __rmul__ = __add__, __mul__
+
+    def __truediv__(self, other: Any) -> Any:
+        return int(self) / other if isinstance(other, Real | Size) else NotImplemented
+
+    def __rtruediv__(self, other: Any) -> Any:
+        return other / int(self)
+
+    def __pow__(self, power: Any) -> Any:
+        is_product = isinstance(power, int) and power >= 0
+        return math.prod([self] * power) if is_product else int(self) ** power
 
     def __neg__(self) -> Any:
         return self * -1
@@ -156,16 +186,21 @@ class Size:
         return -self + other if _is_whole(other) else other - live(self)
 
     def __floordiv__(self, divisor: Any) -> Any:
-        if isinstance(divisor, int):
+        if isinstance(divisor, Integral):
+            divisor = int(divisor)
             if all(count < 0 for factors, count in self.terms if factors):
                 return -((divisor - 1 - self) // divisor)
             whole = _sum((factors, count // divisor) for factors, count in self.terms)
             return whole + _quotient(self - whole * divisor, divisor)
         if isinstance(divisor, Size) and (exact := divisor.exactly_into(self)) is not None:
             return exact
+        if isinstance(divisor, Size) and (decider := DECIDER.get()):
+            return decider.quotient(self, divisor)
         return live(self) // live(divisor)
 
     def __rfloordiv__(self, dividend: Any) -> Any:
+        if _is_whole(dividend) and (decider := DECIDER.get()):
+            return decider.quotient(dividend, self)
         is_small = isinstance(dividend, int) and 0 <= dividend < self.bounds[0]
         return 0 if is_small else dividend // live(self)
 
@@ -173,6 +208,8 @@ class Size:
         return self - self // divisor * divisor
 
     def __rmod__(self, dividend: Any) -> Any:
+        if _is_whole(dividend) and DECIDER.get():
+            return dividend - dividend // self * self
         is_small = isinstance(dividend, int) and 0 <= dividend < self.bounds[0]
         return dividend if is_small else dividend % live(self)
 
@@ -203,21 +240,11 @@ class Size:
         return result
 
 
-@dataclass(frozen=True)
-class Scale:
-    """A float in an epilogue that follows the sizes, as in a mean: `factor` × `size`^`power`."""
-
-    factor: float
-    size: Size
-    power: float
-
-    def __str__(self) -> str:
-        return f"{self.factor}*({self.size})**{self.power}".replace(" ", "")
-
-
 def live(value: Any) -> Any:
     """Return a Size as TIR, and anything else as it is."""
-    return _without_rests(value).at(LIVE.get()) if isinstance(value, Size) else value
+    if not isinstance(value, Size):
+        return value
+    return variable(value) if (variable := VARIABLE.get()) else _without_rests(value).at(LIVE.get())
 
 
 def _without_rests(size: Size) -> Any:
@@ -249,22 +276,33 @@ def magnitude(value: Any) -> int:
     return max(most(value), -least(value))
 
 
+def exact_quotient(dividend: Any, divisor: Any) -> Any:
+    """Return None unless the formulas show that there is never a rest."""
+    if isinstance(divisor, Size):
+        return divisor.exactly_into(dividend)
+    return None if dividend % divisor else dividend // divisor
+
+
 def gcd(*values: Any) -> int:
     """Return the greatest number that is known to divide them all, at every size."""
     return math.gcd(*(count for value in values for _, count in _terms(value)))
 
 
-def at(value: T, sizes: Mapping[str, int]) -> T:
-    """Return some plain data with each formula in it, however deep, at these sizes."""
+def at(value: T, sizes: Mapping[str, int], tidy: Callable[[Any], Any] = lambda data: data) -> T:
+    """Return some plain data with each formula in it, however deep, at these sizes.
+
+    Each of its dataclasses goes through `tidy`.
+    """
     result: Any = value
     if isinstance(value, Size):
         result = value.at(sizes)
-    elif isinstance(value, tuple):
-        result = tuple(at(each, sizes) for each in value)
+    elif isinstance(value, tuple | list):
+        result = type(value)(at(each, sizes, tidy) for each in value)
+    elif isinstance(value, dict):
+        result = {key: at(each, sizes, tidy) for key, each in value.items()}
     elif is_dataclass(value) and not isinstance(value, type):
-        result = replace(
-            value, **{f.name: at(getattr(value, f.name), sizes) for f in fields(value)}
-        )
+        own = {f.name: at(getattr(value, f.name), sizes, tidy) for f in fields(value)}
+        result = tidy(replace(value, **own))
     return result  # type: ignore[no-any-return]
 
 
@@ -298,17 +336,8 @@ def formulas_in(value: Any) -> Iterator[Size]:
         yield from formulas_in(tuple(getattr(value, each.name) for each in fields(value)))
 
 
-def quotients_in(formula: Size) -> Iterator[Quotient]:
-    """Give the inner ones first."""
-    for factors, _ in formula.terms:
-        for each in factors:
-            if isinstance(each, Quotient):
-                yield from quotients_in(each.dividend)
-                yield each
-
-
 def _is_whole(value: Any) -> bool:
-    return isinstance(value, int | Size)
+    return isinstance(value, int | Size | Integral)
 
 
 def _terms(value: Any) -> tuple[Term, ...]:
@@ -347,4 +376,6 @@ def _bounds(factor: Factor) -> tuple[int, int]:
 def _compared(test: Callable[[Any, Any], Any], size: Size, other: Any) -> Any:
     if _is_whole(other) and test(least(size - other), 0) == test(most(size - other), 0):
         return test(least(size - other), 0)
+    if _is_whole(other) and (decider := DECIDER.get()):
+        return decider.holds(test, size, other)
     return test(live(size), live(other))

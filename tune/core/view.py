@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fusetune.core.size import magnitude
+from fusetune.core.size import exact_quotient, least, magnitude
 
 Shape = tuple[int, ...]
 Axis = tuple[tuple[int, int], ...]
@@ -115,17 +115,22 @@ class View:
         if 0 in shape:
             return View.dense(shape)
         pending = list(reversed(self.merge(len(self.axes)).axes[0]))
+        if len(pending) == 1:
+            dense, ((_, unit),) = View.dense(shape).axes, pending
+            return View(tuple(tuple((e, s * unit) for e, s in axis) for axis in dense), self.offset)
         axes = []
         for length in shape:
             factors = []
             while length != 1:
+                if not pending:
+                    return None
                 extent, stride = pending.pop()
-                if length % extent == 0:
+                if (rest := exact_quotient(length, extent)) is not None:
                     factors.append((extent, stride))
-                    length //= extent
-                elif extent % length == 0:
-                    factors.append((length, stride * (extent // length)))
-                    pending.append((extent // length, stride))
+                    length = rest
+                elif (rest := exact_quotient(extent, length)) is not None:
+                    factors.append((length, stride * rest))
+                    pending.append((rest, stride))
                     length = 1
                 else:
                     return None
@@ -138,21 +143,33 @@ class View:
         axes = (axis or coalesce([(length, 0)]) for axis, length in zip(own, shape, strict=True))
         return View(tuple(axes), self.offset)
 
-    def slice(self, axis: int, kept: range) -> View | None:
-        """Keep the indices of `kept`, which all lie inside the axis."""
-        factors = self.axes[axis]
-        if kept == range(axis_length(factors)):
+    def slice(self, axis: int, start: int, count: int, step: int = 1) -> View | None:
+        """Keep `count` indices, which all lie inside the axis."""
+        factors, offset = self.axes[axis], 0
+        if start == 0 and count == axis_length(factors):
             return self
-        if len(factors) > 1 and len(kept) > 1:
-            # Only whole runs of the outermost factor, or a part of one innermost run, are a map.
-            unit, run = axis_length(factors[1:]), factors[-1][0]
-            if kept.step == 1 and kept.start % unit == len(kept) % unit == 0:
-                sliced = coalesce([(len(kept) // unit, factors[0][1]), *factors[1:]])
-            elif kept[0] // run == kept[-1] // run:
-                sliced = coalesce([(len(kept), factors[-1][1] * kept.step)])
-            else:
-                return None
+        if len(factors) < 2 or count == 0:
+            stride = factors[-1][1] if factors else 0
+            sliced, offset = coalesce([(count, stride * step)]), start * stride if count else 0
+        elif step == 1 and (runs := _whole_runs(start, count, axis_length(factors[1:]))):
+            sliced, offset = (
+                coalesce([(runs[1], factors[0][1]), *factors[1:]]),
+                runs[0] * factors[0][1],
+            )
+        elif _in_one_run(factors, start, start + (count - 1) * step):
+            sliced, offset = coalesce([(count, factors[-1][1] * step)]), axis_offset(factors, start)
         else:
-            sliced = coalesce([(len(kept), factors[-1][1] * kept.step if factors else 0)])
-        offset = self.offset + (axis_offset(factors, kept.start) if kept else 0)
-        return View((*self.axes[:axis], sliced, *self.axes[axis + 1 :]), offset)
+            return None
+        return View((*self.axes[:axis], sliced, *self.axes[axis + 1 :]), self.offset + offset)
+
+
+def _whole_runs(start: int, count: int, unit: int) -> tuple[int, int] | None:
+    runs = exact_quotient(start, unit), exact_quotient(count, unit)
+    return None if None in runs else runs
+
+
+def _in_one_run(factors: Axis, first: int, last: int) -> bool:
+    """A length that only a call knows can be divided only into what lies before its end."""
+    if all(isinstance(extent, int) for extent, _ in factors[1:]):
+        return first // factors[-1][0] == last // factors[-1][0]
+    return all(least(factors[-1][0] - each) > 0 for each in (first, last))

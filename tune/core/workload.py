@@ -38,7 +38,7 @@ class Step:
     """One elementwise operator of an epilogue or a prologue.
 
     An argument is `y` (the anchor's result), `xN` (extra operand N), `tN` (the result of step N)
-    or a number. Over ranges, a number may be a `Scale`.
+    or a number.
     """
 
     op: str

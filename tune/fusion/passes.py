@@ -47,7 +47,8 @@ from fusetune.fusion.rewrites.split_masks import split_masks
 from fusetune.fusion.rewrites.split_regions import split_regions
 from fusetune.fusion.rewrites.strip_casts import strip_casts
 from fusetune.fusion.rewrites.view_resizes import view_resizes
-from fusetune.operators.calls import Expr, Var, has_fixed_shape
+from fusetune.operators.calls import Expr, Var
+from fusetune.tir.sizes import deciding, has_known_shape
 
 IR = TypeVar("IR", Graph, FusedGraph)
 
@@ -112,14 +113,17 @@ def fuse(
 
 
 def fuse_traced(traced: Traced, options: FusionOptions) -> FusedGraph:
-    fused = fuse(traced.module, options, traced.provenance, traced.taps, traced.layer_names)
-    return update_state(fused, dict(enumerate(traced.state, len(traced.inputs))))
+    """Over ranges, the result has formulas, and holds at every point of the region."""
+    with deciding(traced.region):
+        fused = fuse(traced.module, options, traced.provenance, traced.taps, traced.layer_names)
+        return update_state(fused, dict(enumerate(traced.state, len(traced.inputs))))
 
 
 def normalised(traced: Traced, options: FusionOptions) -> Graph:
     """Return the graph with its constants and batch norms folded, and with nothing fused yet."""
     graph = Graph.from_module(traced.module, traced.provenance, traced.taps)
-    return _normalised(graph, options, _Dump(replace(options, dump_folder=None)))
+    with deciding(traced.region):
+        return _normalised(graph, options, _Dump(replace(options, dump_folder=None)))
 
 
 def _normalised(graph: Graph, options: FusionOptions, dump: _Dump) -> Graph:
@@ -127,7 +131,7 @@ def _normalised(graph: Graph, options: FusionOptions, dump: _Dump) -> Graph:
     for rewrite in _NORMALISATIONS:
         graph = dump(rewrite.__name__, rewrite(graph))
     graph = fold_batch_norm(graph, into_weights=options.allows("batch-norm"))
-    _require_fixed_shapes(dump("fold_batch_norm", graph))
+    _require_known_shapes(dump("fold_batch_norm", graph))
     return graph
 
 
@@ -144,21 +148,21 @@ class _Dump:
             suffix, text = "txt", ir.script()
         else:
             calls = ({**vars(call), "workload": call.workload.to_json()} for call in ir.calls)
-            suffix, text = "jsonl", "\n".join(map(json.dumps, calls))
+            suffix, text = "jsonl", "\n".join(json.dumps(each, default=repr) for each in calls)
         with replacing(self._folder / f"{self._count:02}_{name}.{suffix}") as file:
             file.write(f"{text}\n".encode())
         self._count += 1
         return ir
 
 
-def _require_fixed_shapes(graph: Graph) -> None:
+def _require_known_shapes(graph: Graph) -> None:
     dynamic = [
         (
             f"{'/'.join(graph.sources[var]) or 'a value'} with a shape known only at run time",
             var.name,
         )
         for var, value in graph.bindings.items()
-        if not has_fixed_shape(var.ty) or not isinstance(value, tvm.ir.Call | tvm.ir.TupleGetItem)
+        if not has_known_shape(var.ty) or not isinstance(value, tvm.ir.Call | tvm.ir.TupleGetItem)
     ]
     if dynamic:
         raise unsupported_operators(dynamic)

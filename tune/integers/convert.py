@@ -16,7 +16,6 @@ from fusetune.core.arrays import Array
 from fusetune.core.errors import FusetuneError
 from fusetune.core.size import is_inside
 from fusetune.frontends.model import Model
-from fusetune.frontends.sizes import Sizing
 from fusetune.frontends.steering import Rounding, Steer
 from fusetune.fusion.options import FusionOptions
 from fusetune.fusion.passes import normalised
@@ -25,7 +24,8 @@ from fusetune.integers.interpreter import Interpreter
 from fusetune.integers.plan import MOST_LOSS, Calibrator, Plan
 from fusetune.integers.samples import Inputs, calibration_samples
 from fusetune.measure.verify_module import draw_samples, model_tolerance, verify_module
-from fusetune.ranges.probes import typical_sizes
+from fusetune.ranges.tuned_sizes import typical_sizes
+from fusetune.tir.sizes import deciding
 
 
 @dataclass(frozen=True)
@@ -67,21 +67,23 @@ class Conversion:
         self, model: Model, samples: Sequence[Inputs], earlier: Plan
     ) -> tuple[Plan, tuple[str, ...]]:
         """Also return what weakens the check of the import."""
-        calibrator = Calibrator(model, normalised(model.traced, self.fusion))
         drawn = draw_samples(model, self.seed)
-        outputs = (calibrator.outputs(each.inputs) for each in drawn)
-        named = [dict(zip(model.output_names, each, strict=True)) for each in outputs]
-        verdict = verify_module(named, model, drawn, self.tolerance or model_tolerance(model))
-        plan = calibrator.choose(
-            samples or [each.inputs for each in drawn], earlier, is_static=bool(samples)
-        )
+        with deciding(model.traced.region):
+            calibrator = Calibrator(model, normalised(model.traced, self.fusion))
+            outputs = (calibrator.outputs(each.inputs) for each in drawn)
+            named = [dict(zip(model.output_names, each, strict=True)) for each in outputs]
+            verdict = verify_module(named, model, drawn, self.tolerance or model_tolerance(model))
+            plan = calibrator.choose(
+                samples or [each.inputs for each in drawn], earlier, is_static=bool(samples)
+            )
         return plan, verdict.notes
 
     def _converted(self, model: Model, plan: Plan) -> Model:
         if not any(each.is_taken for each in plan.values()):
             return model
         graph = normalised(model.traced, self.fusion)
-        graph = insert_quantizers(graph, plan, model.sizing.has_ranges)
+        with deciding(model.traced.region):
+            graph = insert_quantizers(graph, plan, model.sizing.has_ranges)
         traced = replace(
             model.traced,
             module=graph.to_module(),
@@ -89,18 +91,14 @@ class Conversion:
             taps=graph.taps,
             branches=(),
         )
-        reference = _Simulation(Interpreter(graph, traced, [*graph.taps.values()]), [*graph.taps])
-
-        def resized(sizing: Sizing) -> Model:
-            return self._converted(model.at(sizing.sizes), plan)
+        reference = _Simulation(Interpreter(graph, model, [*graph.taps.values()]), [*graph.taps])
 
         return replace(
             model,
             traced=traced,
             reference=reference,
             steered=reference.steered,
-            has_fixed_reference=True,
-            resized=resized,
+            resized=None,
             reweighted=None,
             unrounded=None,
         )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,11 +13,12 @@ from tvm import relax
 
 from fusetune.core.arrays import Array, as_stored, from_stored
 from fusetune.core.manifest import TensorSpec
-from fusetune.frontends.algebra.graph import Traced
+from fusetune.frontends.model import Model
 from fusetune.frontends.unscheduled import run_unscheduled
 from fusetune.fusion.ir.graph import Graph
-from fusetune.operators.calls import Var, shape_of
+from fusetune.operators.calls import Var
 from fusetune.runtime.lengths import trimmed
+from fusetune.tir.sizes import at_sizes, deciding
 
 Callback = Callable[[int, Sequence[Array]], Array]
 """From a call's number among those that are left to it, and its operands, to its result."""
@@ -32,29 +33,38 @@ def _call_back(number: str, *tensors: Any) -> None:
 
 
 class Interpreter:
-    """`traced` describes the inputs and the outputs of `graph`."""
+    """`model` describes the inputs and the outputs of `graph`. It is built for each size."""
 
-    def __init__(self, graph: Graph, traced: Traced, left: Sequence[Var]) -> None:
-        self._graph, self._traced, self._left = graph, traced, left
+    def __init__(self, graph: Graph, model: Model, left: Sequence[Var]) -> None:
+        self._graph, self._traced, self._sizing, self._left = (
+            graph,
+            model.traced,
+            model.sizing,
+            left,
+        )
+        self._run = lru_cache(1)(lambda sizes: run_unscheduled(at_sizes(self._module, dict(sizes))))
 
     @cached_property
-    def _run(self) -> Callable[[Sequence[Array]], list[Array]]:
+    def _module(self) -> tvm.IRModule:
         graph, bindings = self._graph, dict(self._graph.bindings)
         for number, var in enumerate(self._left):
             operands = [tvm.ir.StringImm(str(number)), *graph.reads[var]]
             bindings[var] = relax.call_dps_packed(_FUNCTION, operands, var.ty)
         tvm.register_global_func(_FUNCTION, _call_back, override=True)
-        return run_unscheduled(graph.extract(graph.params, bindings.items(), graph.outputs))
+        with deciding(self._traced.region):
+            return graph.extract(graph.params, bindings.items(), graph.outputs)
 
     def __call__(self, inputs: Mapping[str, Array], callback: Callback) -> list[Array]:
+        sizes = self._sizing.sizes_of(inputs)
         forms, token = self._traced.forms, _CURRENT.set(callback)
         try:
-            results = self._run([as_stored(inputs[spec.name]) for spec in self._traced.inputs])
+            run = self._run(tuple(sizes.items()))
+            results = run([as_stored(inputs[spec.name]) for spec in self._traced.inputs])
         finally:
             _CURRENT.reset(token)
         specs = [
-            TensorSpec("", shape_of(value), form.dtype, length_axis=form.length_axis)
-            for value, form in zip(self._graph.outputs, forms, strict=False)
+            TensorSpec("", result.shape, form.dtype, length_axis=form.length_axis)
+            for result, form in zip(results, forms, strict=False)
         ]
         has_lengths = any(each.length_axis is not None for each in forms)
         outputs = trimmed(specs, results[: len(forms) + has_lengths])

@@ -91,7 +91,7 @@ class Calibrator:
     def __init__(self, model: Model, graph: Graph) -> None:
         self._graph, found = graph, find_layers(graph, model.sizing.has_ranges)
         self._keys, self._layers = list(found), [layer for _, layer in found.values()]
-        self._interpreter = Interpreter(graph, model.traced, [var for var, _ in found.values()])
+        self._interpreter = Interpreter(graph, model, [var for var, _ in found.values()])
 
     def _product(self, number: int, operands: Sequence[Array]) -> Array:
         reference = self._layers[number].family.reference()

@@ -37,6 +37,10 @@ def calibration_samples(model: Model, arrays: Mapping[str, Array]) -> tuple[Mode
         raise FusetuneError(
             f"the calibration data needs as many samples of each input, and has {listed}"
         )
+    ranges, own = {each.name: each.sizes for each in model.sizing.ranges}, model.sizing.sizes
+    if any(size not in ranges.get(name, [own[name]]) for name, size in sizes.items()):
+        assert model.resized is not None
+        model = model.resized(model.sizing.fixed_at(sizes))
     model = model.at(sizes)
     typed = {spec.name: _typed(spec, arrays[spec.name]) for spec in model.inputs}
     return model, [{n: np.asarray(x[i]) for n, x in typed.items()} for i in range(counts.pop())]

@@ -13,6 +13,7 @@ from fusetune.core.manifest import TensorSpec
 from fusetune.frontends.model import Model
 from fusetune.frontends.unscheduled import run_unscheduled
 from fusetune.measure.verify_module import Sample, finite_sample
+from fusetune.tir.sizes import at_sizes
 
 Inputs = Mapping[str, Array]
 
@@ -64,7 +65,8 @@ def _conditions(model: Model) -> tuple[Callable[[Inputs], set[str]], list[Tensor
     main = relax.Function(params, relax.BlockBuilder(module).normalize(body))
     module["main"] = main.with_attr("global_symbol", "main")
     module = relax.transform.DeadCodeElimination(["main"])(module)
-    run, read = run_unscheduled(module), set(relax.analysis.free_vars(module["main"].body))
+    read = set(relax.analysis.free_vars(module["main"].body))
+    run = run_unscheduled(at_sizes(module, model.sizing.sizes))
 
     def taken_by(inputs: Inputs) -> set[str]:
         held = iter(run([as_stored(inputs[spec.name]) for spec in model.inputs]))

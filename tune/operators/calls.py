@@ -10,7 +10,9 @@ import tvm
 from tvm import relax
 
 from fusetune.core.arrays import Array
+from fusetune.core.region import Whole, are_fixed
 from fusetune.core.view import Shape
+from fusetune.tir.sizes import lengths, shape_expr, size_named, variable
 
 Expr = Any
 Var = Any
@@ -28,19 +30,8 @@ def is_tensor(expr: Expr) -> bool:
     return isinstance(expr.ty, relax.TensorType)
 
 
-def has_fixed_shape(ty: Any) -> bool:
-    """Tell whether `ty` is a tensor type, or a tuple of them, with every size known."""
-    if isinstance(ty, tvm.ir.TupleType):
-        return all(isinstance(f, relax.TensorType) and has_fixed_shape(f) for f in ty.fields)
-    return (
-        isinstance(ty, relax.TensorType)
-        and isinstance(ty.shape, relax.ShapeExpr)
-        and all(isinstance(size, tvm.tirx.IntImm) for size in ty.shape.values)
-    )
-
-
 def shape_of(expr: Expr) -> Shape:
-    return tuple(int(size) for size in expr.ty.shape.values)
+    return lengths(expr.ty.shape.values)
 
 
 def dtype_of(expr: Expr) -> str:
@@ -68,7 +59,7 @@ def operands(expr: Expr) -> Iterator[Expr]:
             yield from operands(part)
     elif isinstance(expr, tvm.ir.TupleGetItem):
         yield expr.tuple_value
-    elif isinstance(expr, tvm.ir.Var) or is_constant(expr):
+    elif _is_value(expr):
         yield expr
 
 
@@ -84,7 +75,26 @@ def map_operands(expr: Expr, replace: Callable[[Expr], Expr]) -> Expr:
         if isinstance(source, tvm.ir.Tuple):
             return source.fields[expr.index]
         return relax.TupleGetItem(source, expr.index)
-    return replace(expr) if isinstance(expr, tvm.ir.Var) or is_constant(expr) else expr
+    return replace(expr) if _is_value(expr) else expr
+
+
+def _is_value(expr: Expr) -> bool:
+    return not size_named(expr.name) if isinstance(expr, tvm.ir.Var) else is_constant(expr)
+
+
+def reshaped(x: Expr, shape: Sequence[Whole]) -> Call:
+    return relax.op.reshape(x, shape_expr(shape))
+
+
+def broadcast(x: Expr, shape: Sequence[Whole]) -> Call:
+    return relax.op.broadcast_to(x, shape_expr(shape))
+
+
+def sliced(x: Expr, axis: int, start: Whole, count: Whole, step: int = 1) -> Call:
+    """The indices all lie inside the axis, and go up. Relax could not tell that of formulas."""
+    ends = [variable(start)], [variable(start + (count - 1) * step + 1 if count else start)]
+    is_plain = are_fixed(start, count, shape_of(x)[axis])
+    return relax.op.strided_slice(x, [axis], *ends, [step], assume_inbound=not is_plain)
 
 
 def remade(call: Call, args: Sequence[Expr]) -> Call:

@@ -12,7 +12,8 @@ from tvm import relax
 
 from fusetune.core.families.family import Operator
 from fusetune.core.families.generic import Generic
-from fusetune.core.view import Shape
+from fusetune.operators.calls import shape_of
+from fusetune.tir.sizes import name_of, size_named
 
 Functions = Mapping[tvm.ir.GlobalVar, Any]
 """What the `call_tir` calls of a module call."""
@@ -22,7 +23,17 @@ def _own_kernel(call: Any, functions: Functions) -> dict[str, Any] | None:
     """Return the name and the attributes that `emit_kernel` gave a call, if it made it."""
     is_tir = call.op.name == "relax.call_tir"
     text = (functions[call.args[0]].attrs or {}).get("fusetune.operator") if is_tir else None
-    return dict(json.loads(text)) if text else None
+    return dict(json.loads(text, object_hook=_with_sizes)) if text else None
+
+
+def described(name: str, attributes: Mapping[str, Any]) -> dict[str, str]:
+    """Return the attribute by which records know a function that defines an operator of ours."""
+    own = {"op": name, "attrs": attributes}
+    return {"fusetune.operator": json.dumps(own, default=lambda size: {"size": name_of(size)})}
+
+
+def _with_sizes(data: dict[str, Any]) -> Any:
+    return size_named(data["size"]) if [*data] == ["size"] else data
 
 
 def operator_name(call: Any, functions: Functions) -> str:
@@ -31,11 +42,11 @@ def operator_name(call: Any, functions: Functions) -> str:
 
 
 def as_operator(call: Any, functions: Functions) -> Operator:
-    """The call must give one tensor, and all its shapes must be fixed."""
+    """The call must give one tensor, and all its shapes must be known."""
     own = _own_kernel(call, functions)
     attributes = own["attrs"] if own else plain_attribute(call.attrs) or {}
-    shapes = tuple(map(_shape, tensors_of(call)))
-    return Operator(operator_name(call, functions), attributes, shapes, _shape(call))
+    shapes = tuple(map(shape_of, tensors_of(call)))
+    return Operator(operator_name(call, functions), attributes, shapes, shape_of(call))
 
 
 def tensors_of(call: Any) -> list[Any]:
@@ -43,10 +54,6 @@ def tensors_of(call: Any) -> list[Any]:
         x for arg in call.args for x in (arg.fields if isinstance(arg, tvm.ir.Tuple) else [arg])
     )
     return [each for each in flat if isinstance(each.ty, relax.TensorType)]
-
-
-def _shape(tensor: Any) -> Shape:
-    return tuple(map(int, tensor.ty.shape.values))
 
 
 def as_generic(call: Any, functions: Functions) -> Generic:
@@ -66,6 +73,8 @@ def plain_attribute(value: Any) -> Any:
         return value
     if isinstance(value, tvm.tirx.IntImm):
         return value.value
+    if isinstance(value, tvm.ir.Var) and (size := size_named(value.name)):
+        return size
     if isinstance(value, float | tvm.tirx.FloatImm):
         # As text, since JSON has no infinity.
         return repr(float(getattr(value, "value", value)))

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from fusetune.core.view import View
 from fusetune.operators.calls import Call, op_name, shape_of
+from fusetune.tir.sizes import formula
 
 _RESHAPES = {"reshape", "flatten", "batch_flatten", "squeeze", "expand_dims"}
 VIEW_OPERATORS = _RESHAPES | {"permute_dims", "broadcast_to", "strided_slice", "flip"}
@@ -66,10 +67,14 @@ def _permutation(call: Call) -> list[int]:
 
 
 def _slice(call: Call, view: View) -> View | None:
-    axes, *bounds = ([int(field) for field in arg.fields] for arg in call.args[1:])
-    for axis, *limits in zip(axes, *bounds, strict=True):
-        kept = range(view.shape[axis])[slice(*limits)]
-        sliced = view.slice(axis % len(view.axes), kept)
+    axes, *bounds = (list(map(formula, arg.fields)) for arg in call.args[1:])
+    for axis, start, stop, *step in zip(axes, *bounds, strict=True):
+        if not call.attrs.assume_inbound:
+            kept = range(view.shape[axis])[slice(start, stop, *step)]
+            start, count = kept.start, len(kept)
+        else:
+            count = shape_of(call)[axis]
+        sliced = view.slice(axis % len(view.axes), start, count, *step)
         if sliced is None:
             return None
         view = sliced

@@ -11,13 +11,12 @@ from fusetune.core.size import Range
 from fusetune.fusion.ir.fused import FusedGraph, Refusal
 from fusetune.fusion.ir.names import layers_of
 from fusetune.fusion.options import FUSIONS
-from fusetune.fusion.passes import fuse_traced
 from fusetune.pipeline.advice import advice_for
 from fusetune.pipeline.functions import Functions
 from fusetune.pipeline.progress import Reporter
 from fusetune.pipeline.request import Request
 from fusetune.pipeline.setting import prepare
-from fusetune.pipeline.stages import fusion_options, import_and_fuse
+from fusetune.pipeline.stages import fused, fusion_options, import_and_fuse
 from fusetune.search.choose import choose
 from fusetune.search.task import make_tasks
 
@@ -85,7 +84,7 @@ def _explained(request: Request, reporter: Reporter, with_source: bool) -> Expla
     unfused = replace(
         fusion_options(request, backend), disabled=frozenset(FUSIONS), dump_folder=None
     )
-    before = _totals(fuse_traced(model.traced, unfused), device)
+    before = _totals(fused(unfused, model)[1], device)
     after = _totals(graph, device)
     tasks = make_tasks([graph], device)
     choices = choose(tasks, setting.index, backend.spills, shipped=request.shipped)

@@ -22,7 +22,7 @@ from fusetune.core.manifest import (
     format_for,
 )
 from fusetune.core.scratch import scratch_folder
-from fusetune.core.size import spelled_ranges
+from fusetune.core.size import at, spelled_ranges
 from fusetune.core.versions import versions
 from fusetune.frontends.model import Model
 from fusetune.fusion.ir.fused import FusedGraph
@@ -127,7 +127,7 @@ def _variant(number: int, model: Model, graph: FusedGraph, functions: Functions)
         inputs=model.inputs,
         outputs=_outputs(model, graph),
         kernels=functions.kernels(graph, model.sizing.sizes),
-        checks=model.traced.checks,
+        checks=at(model.traced.checks, model.sizing.sizes),
         part_of=Whole(whole, inputs) if whole else None,
     )
     if (ranged := graph.ranged) is None:

@@ -16,6 +16,7 @@ from fusetune.core.arrays import Array
 from fusetune.core.device import Device
 from fusetune.core.errors import FusetuneError
 from fusetune.core.precision import NARROW
+from fusetune.core.region import Undecided, refusal
 from fusetune.core.scratch import scratch_folder
 from fusetune.frontends.model import Model
 from fusetune.frontends.quantize import quantize
@@ -36,7 +37,7 @@ from fusetune.pipeline.request import Request
 from fusetune.pipeline.search_race import Racer, SearchRace, differ
 from fusetune.pipeline.setting import Setting, prepare
 from fusetune.pipeline.verifier import Verifier, cause_of
-from fusetune.ranges.regions import fuse_regions, regions_of
+from fusetune.ranges.instances import with_instances
 from fusetune.records.log import append_records
 from fusetune.records.record import Record
 from fusetune.runtime.latency import median_latency_ms
@@ -92,30 +93,28 @@ def import_and_fuse(
     """Return the model at each size or region, the same fused, and the first as it was imported."""
     reporter.stage("importing the model")
     models = import_model(request.model, request.given)
-    original, parts = models[0], list(map(regions_of, models))
-    models = [each.model for own in parts for each in own]
+    original = models[0]
     if request.fusion.quantization:
         models = quantize(models, request.fusion.quantization)
     if request.conversion:
         reporter.stage("choosing the integers")
         models = request.conversion(models)
     reporter.stage("fusing its operators")
-    regions, rounded = [], iter(models)
-    for number, own in enumerate(parts):
-        fuse = partial(_fused, fusion_options(request, backend, number))
-        regions.append(fuse_regions([replace(each, model=next(rounded)) for each in own], fuse))
-    # A C program names a set of listed sizes by its number, which further regions must not shift.
-    fused = [*(own[0] for own in regions), *(each for own in regions for each in own[1:])]
-    models, graphs = [model for model, _ in fused], [graph for _, graph in fused]
+    pairs = [fused(fusion_options(request, backend, n), each) for n, each in enumerate(models)]
+    models, graphs = [model for model, _ in pairs], [graph for _, graph in pairs]
     backend.check_sizes(workload for graph in graphs for workload in graph.built.functions)
     return models, graphs, original
 
 
-def _fused(options: FusionOptions, model: Model) -> FusedGraph:
+def fused(options: FusionOptions, model: Model) -> tuple[Model, FusedGraph]:
+    """Over ranges, both come back at the typical sizes."""
     # These would join the weights of a region with fixed sizes, which the others read singly.
     if model.sizing.has_ranges:
         options = replace(options, disabled=options.disabled | BY_SIZE)
-    return fuse_traced(model.traced, options)
+    try:
+        return with_instances(model, fuse_traced(model.traced, options))
+    except Undecided as error:
+        raise refusal(model.sizing.box, error) from error
 
 
 def fusion_options(request: Request, backend: Backend[Any], variant: int = 0) -> FusionOptions:
@@ -217,7 +216,7 @@ def _verified(
                 module = draft.open(backend)
             cautions, inputs = list(verdict.notes), verifier.typical_inputs
             if request.fusion.quantization or request.conversion:
-                unquantized = original.to_check_at(models[0].sizing.sizes).reference(inputs[0])
+                unquantized = original.reference(inputs[0])
     notes += schedule_notes(draft.choices, backend)
     outcome = Outcome(
         module=module,

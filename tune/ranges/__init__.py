@@ -1,5 +1,1 @@
-"""One model for whole ranges of sizes.
-
-The frontends and fusion know only fixed shapes. So a model is imported and fused at a few sizes,
-its probes, and each integer in which their kernels differ becomes a formula of the ranges.
-"""
+"""From a graph with formulas to the fixed graphs that are tuned for it, and when each serves."""

@@ -2,33 +2,19 @@
 
 from __future__ import annotations
 
-import operator
-
 from fusetune.core.operand import Operand
-from fusetune.core.region import Region
-from fusetune.fusion.ir.fused import Ranged
-from fusetune.ranges.formulas import Unlike
+from fusetune.core.region import Unproved, is_within, maximum, minimum
+from fusetune.fusion.ir.fused import FusedGraph
 
 
-def check_accesses(ranged: Ranged) -> None:
-    """Raise Split where it does so in only a part, or an axis is empty in only a part.
-
-    No kernel is written for an empty axis.
-    """
-    region = Region(ranged.ranges)
-    for workload, ops in {call.workload: call.ops for call in ranged.graph.calls}.items():
-        region.cause = "/".join(ops)
-        if not all(_is_inside(each, region) for each in (*workload.inputs, *workload.outputs)):
-            raise Unlike(f"{region.cause} would reach outside one of its tensors")
+def check_accesses(graph: FusedGraph) -> None:
+    for workload, ops in {call.workload: call.ops for call in graph.calls}.items():
+        if not all(map(_is_inside, (*workload.inputs, *workload.outputs))):
+            raise Unproved(f"{'/'.join(ops)} would reach outside one of its tensors")
 
 
-def _is_inside(operand: Operand, region: Region) -> bool:
-    first = last = operand.view.offset
-    for extent, stride in (factor for axis in operand.view.axes for factor in axis):
-        if not region.holds(operator.gt, extent, 0):
-            return True
-        if region.holds(operator.ge, stride, 0):
-            last += (extent - 1) * stride
-        else:
-            first += (extent - 1) * stride
-    return region.holds(operator.ge, first, 0) and region.holds(operator.lt, last, operand.size)
+def _is_inside(operand: Operand) -> bool:
+    view = operand.view
+    reaches = [(extent - 1) * stride for axis in view.axes for extent, stride in axis]
+    ends = (view.offset + sum(side(each, 0) for each in reaches) for side in (minimum, maximum))
+    return 0 in view.shape or all(is_within(each, 0, operand.size) for each in ends)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import pairwise
 from math import isqrt, prod
 from typing import Any
@@ -13,7 +12,7 @@ from fusetune.core.size import Range, at, formulas_in, spelled_sizes
 from fusetune.core.workload import Workload
 from fusetune.frontends.model import Model
 from fusetune.fusion.ir.fused import FusedGraph, Ranged
-from fusetune.ranges.probes import Sizes
+from fusetune.ranges.tuned_sizes import Sizes
 
 _LOWEST = 4
 
@@ -38,9 +37,7 @@ def models_to_verify(model: Model, graph: FusedGraph) -> Iterator[Model]:
     yield model
     if graph.ranged is None:
         return
-    for sizes in _sizes_to_verify(model, graph.ranged)[1:]:
-        sized, inputs = model.to_check_at(sizes), at(graph.ranged.inputs, sizes)
-        yield replace(sized, traced=replace(sized.traced, inputs=inputs))
+    yield from map(model.at, _sizes_to_verify(model, graph.ranged)[1:])
 
 
 def _sizes_to_verify(model: Model, ranged: Ranged) -> list[Sizes]:

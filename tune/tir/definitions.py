@@ -49,7 +49,7 @@ def _norm(builder: Any, call: Expr, *, centres: bool) -> Expr:
     """TVM's own computes only in float32."""
     if str(call.ty.dtype) != "float64":
         return _stock(builder, call)
-    (x, scale, *shift), op, shape = call.args, relax.op, list(map(int, call.ty.shape))
+    (x, scale, *shift), op, shape = call.args, relax.op, list(call.ty.shape)
     axes = [int(axis) % len(shape) for axis in call.attrs.axes]
     row = [size if axis in axes else 1 for axis, size in enumerate(shape)]
     x = builder.emit(x - op.mean(x, axes, True)) if centres else x

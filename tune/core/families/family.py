@@ -143,10 +143,6 @@ class Family:
         """Return the lengths by which a call over ranges picks among its schedules."""
         return result
 
-    def over(self, instances: Sequence[Self]) -> Self:
-        """Return attributes that stand for those at each of some sizes, if it `needs_body`."""
-        return self
-
     def describe(self, shapes: str) -> str:
         """Say for a table what it computes, given its operands' shapes as text."""
         return f"{self.name} {shapes}"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -38,9 +38,6 @@ class Generic(Family):
             return super().valid_integers(operands, replace(operand, constant=False))
         table, axis = operands[0].shape, self.details.get("attrs", {}).get("axis")
         return 0, max(1, table[axis] if isinstance(axis, int) else min(table, default=1))
-
-    def over(self, instances: Sequence[Self]) -> Self:
-        return replace(self, details={"instances": [each.details for each in instances]})
 
     def describe(self, shapes: str) -> str:
         return f"{self.op} {shapes}"

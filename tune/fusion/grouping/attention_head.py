@@ -11,6 +11,7 @@ import numpy as np
 from fusetune.core.arrays import Array
 from fusetune.core.families import Attention
 from fusetune.core.families.family import Anchor
+from fusetune.core.region import current
 from fusetune.core.view import Shape, View
 from fusetune.core.workload import ANCHOR, Step
 from fusetune.fusion.grouping.heads import Head, Input, Use
@@ -18,6 +19,7 @@ from fusetune.fusion.ir.graph import Graph
 from fusetune.operators import calls
 from fusetune.operators.calls import Expr, Var, shape_of
 from fusetune.operators.named_attention import NamedAttention, ScoreStep
+from fusetune.operators.tables import table_of
 
 _HIDING = -1e30
 """Added to a score, or put in its place, anything lower leaves it no weight in float32."""
@@ -54,7 +56,7 @@ def head_of_named(graph: Graph, var: Var, attention: NamedAttention) -> Head:
     for position, step in enumerate(steps):
         # Only sums leave a hidden score hidden.
         is_final = all(later.op == "add" for later in steps[position + 1 :])
-        if is_final and (causal := _diagonal_of(step, scores, is_alone)) is not None:
+        if is_final and (causal := _diagonal_of(graph, step, scores, is_alone)) is not None:
             del steps[position]
             break
     prologue, masks = _prologue(graph, steps)
@@ -84,10 +86,10 @@ def _prologue(graph: Graph, steps: Sequence[ScoreStep]) -> tuple[tuple[Step, ...
     return tuple(prologue), list(masks)
 
 
-def _diagonal_of(step: ScoreStep, scores: Shape, is_alone: bool) -> int | None:
-    if step.op not in ("add", "where") or not calls.is_constant(step.operand):
+def _diagonal_of(graph: Graph, step: ScoreStep, scores: Shape, is_alone: bool) -> int | None:
+    if step.op not in ("add", "where") or not (table := table_of(step.operand, graph.producer)):
         return None
-    mask = calls.value_of(step.operand)
+    mask = table.values
     if step.op == "add":
         return causal_diagonal(mask == 0, mask[mask != 0], scores, is_alone)
     return causal_diagonal(mask, np.array(-inf), scores, is_alone)
@@ -99,7 +101,7 @@ def causal_diagonal(visible: Array, others: Array, scores: Shape, is_alone: bool
     `others` is what it adds to the scores that are not `visible`, or puts in their place. Unless it
     `is_alone`, another mask may lower a whole row as far, so that only minus infinity hides.
     """
-    queries, keys = scores[-2:]
+    queries, keys = map(current().largest, scores[-2:])
     hides = (others <= (_HIDING if is_alone else -inf)).all()
     if not hides or visible.shape[-2:] != (queries, keys):
         return None

@@ -9,6 +9,7 @@ from functools import partial
 from math import inf, prod
 
 from fusetune.core.families.attention import Attention
+from fusetune.core.size import most
 from fusetune.fusion.grouping.attention_head import (
     as_batch,
     attention_head,
@@ -25,6 +26,7 @@ from fusetune.fusion.ir.pattern import Operators, Term
 from fusetune.operators import calls
 from fusetune.operators.calls import Expr, Var, is_constant, op_name, shape_of
 from fusetune.operators.named_attention import NamedAttention
+from fusetune.operators.tables import table_of
 from fusetune.operators.views import is_reshape
 
 _MOST_STEPS = 8
@@ -55,7 +57,7 @@ def recognize_attention(graph: Graph, var: Var) -> Head | Refusal | None:
     reason = graph.escape(members[:-1], members)
     if prod(shape_of(var)[:-2]) != prod(batch):
         reason = "its values have a larger batch than its scores"
-    if max(depth, features) > Attention.widest_head:
+    if max(most(depth), most(features)) > Attention.widest_head:
         reason = f"its heads are wider than {Attention.widest_head}"
     if reason:
         return Refusal("attention", graph.ops(members), reason)
@@ -130,14 +132,15 @@ def _path_from_product(graph: Graph, scores: Expr, most: int) -> list[Var] | Non
 def _causal_diagonal(graph: Graph, step: Var, steps: list[Var], is_alone: bool) -> int | None:
     """Return the diagonal, if `step` applies a constant mask that is causal."""
     call, later = graph.bindings[step], steps[steps.index(step) + 1 :]
-    constants = [calls.value_of(each) for each in calls.operands(call) if is_constant(each)]
+    tables = [table_of(each, graph.producer) for each in calls.operands(call)]
+    constants = [each.values for each in tables if each]
     # Only sums leave a hidden score hidden.
     if not all(op_name(each) == "add" or is_reshape(each) for each in map(graph.producer, later)):
         return None
     if op_name(call) == "add" and len(constants) == 1:
         visible = constants[0] == 0
         return causal_diagonal(visible, constants[0][~visible], shape_of(step), is_alone)
-    if op_name(call) == "where" and len(constants) == 2 and is_constant(call.args[0]):
-        visible = ~constants[0] if is_constant(call.args[1]) else constants[0]
+    if op_name(call) == "where" and len(constants) == 2 and tables[0]:
+        visible = ~constants[0] if tables[1] else constants[0]
         return causal_diagonal(visible, constants[1], shape_of(step), is_alone)
     return None

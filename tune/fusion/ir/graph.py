@@ -15,6 +15,7 @@ from fusetune.core.errors import FusetuneError
 from fusetune.core.matrix import Matrix
 from fusetune.core.provenance import Provenance, joined_names
 from fusetune.core.quantization import Quantized
+from fusetune.core.region import current
 from fusetune.fusion.ir.fused import Refusal
 from fusetune.fusion.ir.names import Named
 from fusetune.operators.calls import (
@@ -31,6 +32,7 @@ from fusetune.operators.calls import (
 )
 from fusetune.operators.family_references import stated_family
 from fusetune.operators.named_attention import NamedAttention
+from fusetune.tir.sizes import plain_type
 
 
 @dataclass(frozen=True)
@@ -170,12 +172,21 @@ class Graph:
                         call = tvm.ir.Call(call.op, [callee, *call.args[1:]], None, call.ty_args)
                     if runnable and (attention := NamedAttention.of(call)):
                         call = attention.spell_out(lambda each, _: builder.emit(each))
-                    result = renamed[var] = builder.emit(call)
+                    result = renamed[var] = _emitted(builder, call, var)
                 if outputs:
                     result = relax.Tuple([substitute(each, renamed) for each in outputs])
                 result = builder.emit_output(result)
             builder.emit_func_output(result)
         return builder.get()
+
+
+def _emitted(builder: relax.BlockBuilder, call: Expr, like: Var) -> Var:
+    """Over ranges it keeps the type that it had, whose lengths are plain variables."""
+    if not current().box:
+        return builder.emit(call)
+    var = relax.DataflowVar(like.name, like.ty)
+    builder.emit_normalized(relax.VarBinding(var, builder.normalize(call)))
+    return var
 
 
 class Rewriter:
@@ -209,7 +220,7 @@ class Rewriter:
     def emit(self, call: Expr, sources: Sequence[str] = ()) -> Var:
         """Bind a new call, which stands for the operators `sources`."""
         typed = self._builder.normalize(call)
-        var = relax.DataflowVar("value", typed.ty)
+        var = relax.DataflowVar("value", plain_type(typed.ty))
         self.bindings[var], self.sources[var] = typed, self._named(sources)
         return var
 

@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 from tvm import relax
 
+from fusetune.core.region import are_fixed
 from fusetune.core.view import View
 from fusetune.core.workload import HALVES, INTERLEAVE, Step
 from fusetune.fusion.ir.graph import Graph
@@ -26,10 +27,10 @@ def half_columns(length: int, side: int, *, interleaved: bool) -> range:
 
 
 def half_view(view: View, side: int, *, interleaved: bool) -> View | None:
-    if not view.axes or view.shape[-1] % 2 or 0 in view.shape:
+    if not view.axes or not are_fixed(view.shape[-1]) or view.shape[-1] % 2 or 0 in view.shape:
         return None
     kept = half_columns(view.shape[-1], side, interleaved=interleaved)
-    return view.slice(len(view.axes) - 1, kept)
+    return view.slice(len(view.axes) - 1, kept.start, len(kept), kept.step)
 
 
 def half_of(value: Expr, side: int, *, interleaved: bool = True) -> Call:

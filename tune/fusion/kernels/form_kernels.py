@@ -17,6 +17,8 @@ from tvm import relax
 from fusetune.core.arrays import Array
 from fusetune.core.errors import FusetuneError, summarize, unsupported_operators
 from fusetune.core.operand import Operand
+from fusetune.core.region import Undecided, current
+from fusetune.core.size import formulas_in
 from fusetune.core.view import Shape, View
 from fusetune.core.workload import ANCHOR, Step, Workload
 from fusetune.fusion.grouping.group import Group
@@ -35,6 +37,7 @@ from fusetune.operators.calls import Call, Expr, Var, shape_of
 from fusetune.operators.views import apply_view, is_reordering, is_reshape, is_view, pull_back
 from fusetune.schedules.generic_body import merge_calls
 from fusetune.tir.definitions import define_operators
+from fusetune.tir.sizes import lengths
 
 _MOST_NAMES = 32
 """Of a longer chain of views, a kernel names only the last."""
@@ -89,11 +92,14 @@ def _place_view(graph: Graph, storage: Storage, var: Var) -> None:
     call = graph.bindings[var]
     assert is_view(call)
     place, view = storage.read(call.args[0], partial(apply_view, call), graph.sources[var])
-    if view.shape != shape_of(var):
+    if tuple(map(current().length, view.shape)) != shape_of(var):
         raise FusetuneError(
             f"TVM takes the shape of a {calls.op_name(call)} to be {shape_of(var)}, but it is "
             f"{view.shape}; if that value is empty, remove it from the model"
         )
+    # A template rearranges a constant at build time, which it cannot do for all sizes.
+    if any(formulas_in(view)):
+        place = replace(place, operand=replace(place.operand, constant=False))
     storage.places[var] = place.seen_as(view, (*place.ops[-_MOST_NAMES:], *graph.sources[var]))
 
 
@@ -165,12 +171,18 @@ class _Kernel:
         if not any(calls.op_name(call) in QUANTIZERS for _, call in self._unfused):
             return {}
         constants, places = self._storage.constants, enumerate(self._places)
-        return {i: p.view.gather(constants[p.buffer]) for i, p in places if p.buffer in constants}
+        return {
+            i: p.view.gather(constants[p.buffer])
+            for i, p in places
+            if p.operand.constant and p.buffer in constants
+        }
 
     def _generic_body(self, head: Head) -> tvm.tirx.PrimFunc | None:
         params, steps = self._params[: len(head.inputs)], self._unfused[: len(head.members)]
         try:
             return merge_calls(define_operators(self._graph.extract(params, steps)))
+        except Undecided:
+            raise
         except Exception as error:
             name = " ".join(head.label) or head.anchor.family.describe("").strip()
             self._undefined.append((f"{name} ({summarize(error)})", head.result.name))
@@ -224,7 +236,7 @@ class _Kernel:
     def _place_results(self, homes: Sequence[Place]) -> tuple[list[Place], tuple[Operand, ...]]:
         graph, last = self._graph, self._group.members[-1]
         if not calls.is_tensor(last):
-            types = [(str(ty.dtype), View.dense([*map(int, ty.shape)])) for ty in last.ty.fields]
+            types = [(str(ty.dtype), View.dense(lengths(ty.shape))) for ty in last.ty.fields]
             places = [self._storage.allocate(*each) for each in types]
             return places, tuple(place.operand for place in places)
         places, is_output = list(homes), None in graph.consumers[last]

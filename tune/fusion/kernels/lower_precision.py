@@ -22,6 +22,7 @@ from fusetune.core.workload import Workload
 from fusetune.fusion.ir.fused import FusedFunction, FusedGraph, KernelCall, Refusal, Unfused
 from fusetune.fusion.ir.graph import Graph
 from fusetune.fusion.rewrites.strip_casts import Borders
+from fusetune.tir.sizes import tensor_type
 
 
 def lower_precision(graph: FusedGraph, precision: Precision, borders: Borders) -> FusedGraph:
@@ -58,7 +59,7 @@ def _with_own_copy(graph: FusedGraph, position: int) -> FusedGraph:
     results[position] = replace(result, buffer=copy)
     flat = Operand(result.dtype, size, View.dense([size]))
     workload, whole = Workload(Elementwise(), (flat,), (flat,)), ((0, flat.view),)
-    param = relax.Var("input", relax.TensorType([size], result.dtype))
+    param = relax.Var("input", tensor_type([size], result.dtype))
     identity = Graph((param,), {}, (), {}, {}, {}).extract([param], [])
     function = FusedFunction(workload, (Unfused(identity, whole, (whole,)),))
     reason = "another kernel reads this output in float32, or its own cannot convert it"

@@ -47,7 +47,7 @@ class ConcatPlan:
                 self.homes[var].append(storage.allocate(calls.dtype_of(var), self._layout(var)))
             home = self.homes[var][0]
             for value, kept in pieces_of(call):
-                view = home.view.slice(concat_axis(call), kept)
+                view = home.view.slice(concat_axis(call), *kept)
                 assert view is not None, "a concat takes only a place that it can divide"
                 place = home.seen_as(view, graph.sources[var])
                 if reason := self._claim(value, place) if in_place else "off":
@@ -116,4 +116,4 @@ class ConcatPlan:
 
 
 def _divides(call: Call, view: View) -> bool:
-    return all(view.slice(concat_axis(call), kept) is not None for _, kept in pieces_of(call))
+    return all(view.slice(concat_axis(call), *kept) is not None for _, kept in pieces_of(call))

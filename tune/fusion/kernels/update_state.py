@@ -14,7 +14,7 @@ from fusetune.core.operand import Operand
 from fusetune.core.state import State
 from fusetune.core.view import View
 from fusetune.fusion.ir.fused import FusedGraph, KernelCall, Refusal, Result
-from fusetune.fusion.kernels.fills import copying
+from fusetune.fusion.kernels.copies import copying
 
 
 def update_state(graph: FusedGraph, state: Mapping[int, State]) -> FusedGraph:

@@ -6,14 +6,15 @@ import numpy as np
 import tvm
 from tvm import relax
 
+from fusetune.core.region import current
 from fusetune.core.view import View
-from fusetune.frontends.algebra.unfolded import UNFOLDED
 from fusetune.fusion.ir.graph import Graph, Rewriter, rewrite
 from fusetune.operators import calls
 from fusetune.operators.calls import Expr, Var, constant, is_constant, op_name, value_of
 from fusetune.operators.views import apply_view, is_view
 from fusetune.tir.definitions import define_operators
 from fusetune.tir.machine_arithmetic import with_machine_arithmetic
+from fusetune.tir.sizes import has_known_shape, sizes_in
 
 
 def fold_constants(graph: Graph) -> Graph:
@@ -22,12 +23,14 @@ def fold_constants(graph: Graph) -> Graph:
 
 def _rule(rewriter: Rewriter, var: Var, call: Expr) -> Expr | None:
     name = op_name(call)
-    if name == "shape_of" and calls.has_fixed_shape(call.args[0].ty):
+    if name == "shape_of" and has_known_shape(call.args[0].ty):
         return call.args[0].ty.shape
-    if name is None or not calls.has_fixed_shape(var.ty):
+    if name is None or not has_known_shape(var.ty):
         return None
     if name == "astype" and calls.dtype_of(var) == calls.dtype_of(call.args[0]):
         return call.args[0]
+    if _follows_sizes(rewriter.original, call):
+        return None
     if name in ("zeros", "zeros_like", "ones", "ones_like"):
         return constant(np.full(calls.shape_of(var), name.startswith("ones"), calls.dtype_of(var)))
     if name in ("full", "full_like") and is_constant(call.args[1]):
@@ -36,8 +39,6 @@ def _rule(rewriter: Rewriter, var: Var, call: Expr) -> Expr | None:
     if name == "shape_to_tensor" and isinstance(call.args[0], relax.ShapeExpr):
         return constant(np.array([int(size) for size in call.args[0].values], np.int64))
     if not all(map(is_constant, calls.operands(call))):
-        return None
-    if name == "call_tir" and call.args[0].name_hint.startswith(UNFOLDED):
         return None
     # Every linear layer transposes its weights, and TVM would compile a function for each.
     if is_view(call):
@@ -49,6 +50,13 @@ def _rule(rewriter: Rewriter, var: Var, call: Expr) -> Expr | None:
     if folded is None:
         return None
     return calls.map_operands(folded, lambda x: rewriter.derive(value_of(x), calls.operands(call)))
+
+
+def _follows_sizes(graph: Graph, call: Expr) -> bool:
+    if not current().box:
+        return False
+    callee = graph.functions[call.args[0]] if op_name(call) == "call_tir" else None
+    return bool(sizes_in([call, call.ty, callee]))
 
 
 def _fold_by_tvm(module: tvm.IRModule) -> Expr | None:

@@ -6,7 +6,8 @@ from tvm import relax
 
 from fusetune.fusion.ir.anchors import recognize
 from fusetune.fusion.ir.graph import Graph, Rewriter, rewrite
-from fusetune.operators.calls import Expr, Var, has_fixed_shape, op_name
+from fusetune.operators.calls import Expr, Var, op_name
+from fusetune.tir.sizes import has_known_shape
 
 
 def fold_padding(graph: Graph) -> Graph:
@@ -18,7 +19,7 @@ def _rule(rewriter: Rewriter, var: Var, call: Expr) -> Expr | None:
     order = None
     if op_name(pad) == "permute_dims" and pad.attrs.axes is not None:
         order, pad = list(map(int, pad.attrs.axes)), rewriter.producer(pad.args[0])
-    if op_name(pad) != "pad" or not has_fixed_shape(var.ty):
+    if op_name(pad) != "pad" or not has_known_shape(var.ty):
         return None
     anchor, ops = recognize(rewriter.original, call), ["pad", *rewriter.original.sources[var]]
     if anchor is None or not anchor.family.takes_images:

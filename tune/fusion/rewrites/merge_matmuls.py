@@ -17,6 +17,7 @@ from fusetune.fusion.ir.graph import Graph, Rewriter, rewrite
 from fusetune.operators import calls
 from fusetune.operators.calls import Expr, Var, is_constant, op_name, shape_of, value_of
 from fusetune.operators.views import is_reordering
+from fusetune.tir.sizes import has_known_shape
 
 _MOST_STEPS = 8
 """How far to follow a layer's result, to see what becomes of it."""
@@ -60,7 +61,7 @@ def _is_product_of(graph: Graph, var: Var, left: Expr) -> bool:
     call = graph.bindings[var]
     if op_name(call) != "matmul" or not call.args[0].same_as(left):
         return False
-    return calls.has_fixed_shape(var.ty) and calls.dtype_of(var) == "float32"
+    return has_known_shape(var.ty) and calls.dtype_of(var) == "float32"
 
 
 def _mergeable(graph: Graph, products: Sequence[Var], refusals: list[Refusal]) -> list[_Layer]:

@@ -21,6 +21,7 @@ from fusetune.fusion.ir.layers import Layer
 from fusetune.operators import calls
 from fusetune.operators.calls import Call, Expr, Var, dtype_of, is_constant, op_name, shape_of
 from fusetune.operators.family_references import stating
+from fusetune.tir.sizes import tensor_type
 
 
 @dataclass(frozen=True)
@@ -122,7 +123,7 @@ def _emit(
         shape = list(shape_of(var))
         shape[1 if family.takes_images else -1] = right.shape[layer.axis]
         operands = left.integers, rewriter.derive(right, source), left.zero
-        sums = rewriter.emit(stating(family, operands, relax.TensorType(shape, "int32")), sources)
+        sums = rewriter.emit(stating(family, operands, tensor_type(shape, "int32")), sources)
         return rewriter.emit(relax.op.astype(sums, "float32")) if in_floats else sums
 
     result = product(integers, rewriter.original.sources[var])

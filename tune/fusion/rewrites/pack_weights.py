@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from tvm import relax, te, tirx
@@ -14,6 +14,7 @@ from fusetune.core.words import PANEL
 from fusetune.fusion.ir.graph import Graph, Rewriter, rewrite
 from fusetune.operators.calls import Call, Expr, Var, op_name
 from fusetune.operators.family_references import stating
+from fusetune.operators.kernels import call_kernel
 from fusetune.schedules.words import weight_at
 
 _LOOK_UP = "look_up_packed"
@@ -41,13 +42,8 @@ def pack_weights(graph: Graph) -> Graph:
 
 def _look_up(builder: Any, table: Matrix, panels: Var, indices: Expr, mode: str) -> Call:
     attrs = {"stored": table.form.name, "shape": list(table.shape), "mode": mode}
-    return builder.call_te(
-        lambda words, rows: _rows(words, rows, table, mode),
-        panels,
-        indices,
-        primfunc_name_hint=_LOOK_UP,
-        primfunc_attrs={"fusetune.operator": json.dumps({"op": _LOOK_UP, "attrs": attrs})},
-    )
+    define = partial(_rows, table=table, mode=mode)
+    return call_kernel(builder, _LOOK_UP, define, [panels, indices], attrs)
 
 
 def _rows(panels: Any, indices: Any, table: Matrix, mode: str) -> Any:

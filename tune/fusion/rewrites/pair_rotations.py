@@ -19,6 +19,7 @@ import numpy as np
 from tvm import relax
 
 from fusetune.core.arrays import Array
+from fusetune.core.region import are_fixed
 from fusetune.core.view import View
 from fusetune.fusion.ir.fused import Refusal
 from fusetune.fusion.ir.graph import Graph, Rewriter, rewrite
@@ -88,9 +89,16 @@ def _views_of(graph: Graph, results: Container[Var]) -> Views:
             views[var] = var, View.dense(shape_of(var))
         elif is_view(call) and call.args[0] in views:
             layer, view = views[call.args[0]]
-            if (shown := apply_view(call, view)) is not None:
+            shown = apply_view(call, view)
+            if shown is not None and _has_fixed_columns(shown, shape_of(layer)[-1]):
                 views[var] = layer, shown
     return views
+
+
+def _has_fixed_columns(view: View, columns: int) -> bool:
+    """Tell whether only its rows follow the sizes."""
+    steps = ((extent, stride % columns) for axis in view.axes for extent, stride in axis)
+    return are_fixed(view.offset % columns, *(n for step in steps if step[1] for n in step))
 
 
 def _queries_and_keys(
@@ -139,7 +147,9 @@ def _columns(view: View, count: int) -> Array:
     """Return which of a row-major matrix's `count` columns the view reaches."""
     reached = np.array([view.offset % count])
     for extent, stride in (factor for axis in view.axes for factor in axis if factor[1] % count):
-        reached = np.unique(np.add.outer(reached, np.arange(min(extent, count)) * stride) % count)
+        reached = np.unique(
+            np.add.outer(reached, np.arange(min(extent, count)) * (stride % count)) % count
+        )
     return np.isin(np.arange(count), reached)
 
 
@@ -239,7 +249,7 @@ def _emit_turned(
         halves = [emit(op.where(mask, *each)) for each in zip(halves, (a, b), strict=True)]
     ops = rewriter.original.ops(var for each in rotations for var in each.members)
     joined = emit(op.stack(halves, len(shape_of(result))), [*ops, "rotary"])
-    return emit(op.reshape(joined, shape_of(result)))
+    return emit(calls.reshaped(joined, shape_of(result)))
 
 
 def _emit_tables(rewriter: Rewriter, rotation: Rotation, views: Views) -> list[Expr]:
@@ -259,12 +269,14 @@ def _emit_tables(rewriter: Rewriter, rotation: Rotation, views: Views) -> list[E
             kept = half_columns(features, side, interleaved=rotation.interleaved)
             return spread(rewriter.derive(value_of(table)[..., kept], [table]), None)
         if key not in made:
-            value = emit(op.broadcast_to(rewriter.current(table), [*shape, width]))
+            value = emit(calls.broadcast(rewriter.current(table), [*shape, width]))
             if side is not None:
                 value = emit(half_of(value, side, interleaved=rotation.interleaved))
-            value = emit(op.reshape(emit(op.permute_dims(value, order)), [*leading, 1, -1]))
-            value = emit(op.broadcast_to(value, [*leading, columns // features, features // 2]))
-            made[key] = emit(op.reshape(value, [*leading, columns // 2]))
+            value = emit(
+                calls.reshaped(emit(op.permute_dims(value, order)), [*leading, 1, features // 2])
+            )
+            value = emit(calls.broadcast(value, [*leading, columns // features, features // 2]))
+            made[key] = emit(calls.reshaped(value, [*leading, columns // 2]))
         return made[key]
 
     if len(rotation.tables) == 2:

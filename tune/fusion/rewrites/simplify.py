@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-import numpy as np
 from tvm import relax
 
+from fusetune.core.region import is_within
 from fusetune.fusion.ir.epilogues import is_elementwise
 from fusetune.fusion.ir.graph import Graph, Rewriter, rewrite
 from fusetune.operators import calls
 from fusetune.operators.calls import Call, Expr, Var, is_constant, op_name, shape_of, value_of
+from fusetune.operators.shapes import broadcast_shapes
+from fusetune.operators.tables import Table, table_of
 from fusetune.operators.views import is_reshape
+from fusetune.tir.sizes import has_known_shape, lengths
 
 
 def simplify(graph: Graph) -> Graph:
@@ -18,9 +21,9 @@ def simplify(graph: Graph) -> Graph:
 
 def _rule(rewriter: Rewriter, var: Var, call: Expr) -> Expr | None:
     op = op_name(call)
-    if op is None or not calls.has_fixed_shape(var.ty):
+    if op is None or not has_known_shape(var.ty):
         return None
-    if not all(calls.has_fixed_shape(each.ty) for each in calls.operands(call)):
+    if not all(has_known_shape(each.ty) for each in calls.operands(call)):
         return None
     if op == "split":
         return call.args[0] if calls.is_tensor(var) else _slices(rewriter, var, call)
@@ -38,10 +41,9 @@ def _rule(rewriter: Rewriter, var: Var, call: Expr) -> Expr | None:
 def _slices(rewriter: Rewriter, var: Var, call: Call) -> Expr:
     axis, start, pieces = call.attrs.axis, 0, []
     for piece in var.ty.fields:
-        stop = start + int(piece.shape.values[axis])
-        sliced = relax.op.strided_slice(call.args[0], [axis], [start], [stop])
-        pieces.append(rewriter.emit(sliced, ["split"]))
-        start = stop
+        length = lengths(piece.shape.values)[axis]
+        pieces.append(rewriter.emit(calls.sliced(call.args[0], axis, start, length), ["split"]))
+        start += length
     return relax.Tuple(pieces)
 
 
@@ -50,10 +52,10 @@ def _selection(rewriter: Rewriter, var: Var, call: Call) -> Expr | None:
     table, index = call.args[0], int(value_of(call.args[1]).item())
     axis = int(call.attrs.axis) % len(shape_of(table))
     length = shape_of(table)[axis]
-    if not (0 if call.attrs.mode in ("clip", "nan") else -length) <= index < length:
+    if not is_within(index, 0 if call.attrs.mode in ("clip", "nan") else -length, length):
         return None
-    sliced = relax.op.strided_slice(table, [axis], [index % length], [index % length + 1])
-    return rewriter.emit(relax.op.reshape(rewriter.emit(sliced, ["take"]), shape_of(var)))
+    sliced = calls.sliced(table, axis, index + length * (index < 0), 1)
+    return rewriter.emit(calls.reshaped(rewriter.emit(sliced, ["take"]), shape_of(var)))
 
 
 def _elementwise(rewriter: Rewriter, var: Var, call: Call) -> Expr | None:
@@ -65,16 +67,17 @@ def _elementwise(rewriter: Rewriter, var: Var, call: Call) -> Expr | None:
         rewriter.readers[args[0]] -= op == "multiply"
         return rewriter.emit(relax.op.square(args[0]), sources)
     # A constant of one repeated value, as masked_fill makes, is a scalar.
-    variable = [shape_of(each) for each in calls.operands(call) if not is_constant(each)]
-    if not any(map(_is_uniform, args)) or np.broadcast_shapes(*variable) != shape_of(var):
+    uniform = {each: table for each in calls.operands(call) if (table := _uniform(rewriter, each))}
+    variable = [shape_of(x) for x in calls.operands(call) if not (is_constant(x) or x in uniform)]
+    if not uniform or broadcast_shapes(*variable) != shape_of(var):
         return None
-    numbers = [rewriter.derive(value_of(a).flat[0], [a]) if _is_uniform(a) else a for a in args]
-    return rewriter.emit(calls.remade(call, numbers), sources)
+    numbers = {x: rewriter.derive(t.values.flat[0], [t.constant]) for x, t in uniform.items()}
+    return rewriter.emit(calls.remade(call, [numbers.get(each, each) for each in args]), sources)
 
 
-def _is_uniform(arg: Expr) -> bool:
-    if not is_constant(arg) or not shape_of(arg):
-        return False
+def _uniform(rewriter: Rewriter, arg: Expr) -> Table | None:
+    if not shape_of(arg) or (table := table_of(arg, rewriter.producer)) is None:
+        return None
     # By their bits, since 0 and -0 are equal.
-    bits = value_of(arg).reshape(-1).view(f"u{value_of(arg).itemsize}")
-    return bool(bits[0] == bits[-1] and (bits == bits[0]).all())
+    bits = table.values.reshape(-1).view(f"u{table.values.itemsize}")
+    return table if bits[0] == bits[-1] and (bits == bits[0]).all() else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from fusetune.core.families import Attention
+from fusetune.core.size import most
 from fusetune.fusion.ir.graph import Graph, Rewriter, rewrite
 from fusetune.fusion.options import FusionOptions
 from fusetune.operators.calls import Expr, Var, shape_of
@@ -16,7 +17,7 @@ def spell_out_attention(graph: Graph, options: FusionOptions) -> Graph:
     def rule(rewriter: Rewriter, var: Var, call: Expr) -> Expr | None:
         if (attention := NamedAttention.of(call)) is None:
             return None
-        widest = max(shape_of(attention.query)[-1], shape_of(attention.value)[-1])
+        widest = max(most(shape_of(each)[-1]) for each in (attention.query, attention.value))
         if is_fused and not options.patterns and widest <= Attention.widest_head:
             return None
         return rewriter.emit(attention.spell_out(rewriter.emit), ["matmul"])

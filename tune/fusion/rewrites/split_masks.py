@@ -12,8 +12,9 @@ from tvm import relax
 
 from fusetune.fusion.ir.epilogues import is_elementwise
 from fusetune.fusion.ir.graph import Graph, Rewriter, rewrite
-from fusetune.operators.calls import Expr, Var, is_constant, is_scalar, op_name, shape_of, value_of
+from fusetune.operators.calls import Expr, Var, is_scalar, op_name, shape_of
 from fusetune.operators.named_attention import NamedAttention, ScoreStep
+from fusetune.operators.tables import table_of
 
 
 def split_masks(graph: Graph) -> Graph:
@@ -45,10 +46,10 @@ def _halves(rewriter: Rewriter, mask: ScoreStep) -> list[ScoreStep]:
     """Return the variable half, and then the fixed one unless it hides nothing."""
     if op_name(both := rewriter.producer(mask.operand)) != "logical_and":
         return []
-    fixed, variable = sorted(both.args, key=is_constant, reverse=True)
-    if not is_constant(fixed):
+    variable, fixed = sorted(both.args, key=lambda x: table_of(x, rewriter.producer) is not None)
+    if (table := table_of(fixed, rewriter.producer)) is None:
         return []
     padding = replace(mask, operand=variable)
-    if value_of(fixed).all():
+    if table.values.all():
         return [padding]
     return [padding, ScoreStep("where", fixed, rewriter.sources[mask.operand])]

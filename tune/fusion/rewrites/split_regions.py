@@ -16,6 +16,7 @@ from fusetune.fusion.ir.graph import Graph, Rewriter, rewrite
 from fusetune.operators import calls
 from fusetune.operators.calls import Call, Expr, Var, is_tensor, shape_of
 from fusetune.operators.views import is_reordering
+from fusetune.tir.sizes import has_known_shape
 
 # Each piece gets its own copy of the code.
 _MOST_PIECES, _MOST_DEPTH = 16, 4
@@ -26,7 +27,7 @@ def split_regions(graph: Graph) -> Graph:
 
 
 def _rule(rewriter: Rewriter, var: Var, call: Expr) -> Expr | None:
-    if not calls.has_fixed_shape(var.ty) or not is_elementwise(call):
+    if not has_known_shape(var.ty) or not is_elementwise(call):
         return None
     # Bytes are the cheaper to join, and a pool widens them as it reads.
     if calls.op_name(call) == "astype" and calls.dtype_of(call.args[0]) in BYTES:
@@ -66,14 +67,13 @@ def _split(
     return None
 
 
-def _part(rewriter: Rewriter, value: Expr, axis: int, kept: range, depth: int) -> Expr:
+def _part(rewriter: Rewriter, value: Expr, axis: int, kept: tuple[int, int], depth: int) -> Expr:
     """Return the part of an operand that goes with one piece. `axis` counts from the end."""
     if not is_tensor(value) or len(shape_of(value)) < -axis or shape_of(value)[axis] == 1:
         return value
     producer = rewriter.sole_producer(value)
     if depth and producer is not None and is_elementwise(producer):
         args = [_part(rewriter, arg, axis, kept, depth - 1) for arg in producer.args]
-        ops = () if kept.start else rewriter.sources[value]
+        ops = () if kept[0] else rewriter.sources[value]
         return rewriter.emit(calls.remade(producer, args), ops)
-    bounds = [axis + len(shape_of(value))], [kept.start], [kept.stop]
-    return rewriter.emit(relax.op.strided_slice(value, *bounds))
+    return rewriter.emit(calls.sliced(value, axis + len(shape_of(value)), *kept))

@@ -15,6 +15,7 @@ from fusetune.frontends.algebra import bfloat16
 from fusetune.fusion.ir.graph import Graph, rewrite
 from fusetune.operators.calls import Expr, dtype_of, op_name, shape_of
 from fusetune.operators.plain_calls import operator_name
+from fusetune.tir.sizes import tensor_type
 
 _CASTS_OF_BITS = {
     bfloat16.WIDENING: ("bfloat16", "float32"),
@@ -43,7 +44,7 @@ def strip_casts(graph: Graph, narrow: Container[str]) -> tuple[Graph, Borders]:
         casts = {_cast(graph, each) for each in readers}
         if len(casts) == 1 and (cast := casts.pop())[0] in narrow and cast[1] == "float32":
             inputs[position] = cast[0]
-            params[position] = relax.Var(param.name, relax.TensorType(shape_of(param), "float32"))
+            params[position] = relax.Var(param.name, tensor_type(shape_of(param), "float32"))
             widened |= dict.fromkeys(readers, params[position])
     for position, output in enumerate(graph.outputs):
         if (cast := _cast(graph, output))[0] == "float32" and cast[1] in narrow:

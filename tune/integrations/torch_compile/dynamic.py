@@ -6,7 +6,7 @@ there. What is left computes only new tensors, so it can be traced on fakes at a
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any
@@ -20,7 +20,7 @@ from fusetune.frontends.torch.graphs import AtenGraph, Constants, RangedAtenGrap
 from fusetune.integrations.torch_compile.borders import find_borders
 from fusetune.integrations.torch_compile.forms import CPU, Form
 from fusetune.integrations.torch_compile.functional import FunctionalGraph
-from fusetune.integrations.torch_compile.lowering import Refused, enter, lower, tracing
+from fusetune.integrations.torch_compile.lowering import Refused, enter, lower, symbol, tracing
 from fusetune.integrations.torch_compile.parts import Setting, call_module
 from fusetune.integrations.torch_compile.programs import Program, call_node
 from fusetune.integrations.torch_compile.reach import choose_ranges
@@ -154,10 +154,7 @@ class Dynamic:
         weights = snapshot.tensors()
         inputs = [each for each in self._recording.inputs if each not in weights]
         shapes = [self._packed_shape(each, ties) for each in inputs]
-        follow = partial(self._symbols.follow, self._program.nodes, ties.leaders)
-        source = RangedAtenGraph(
-            shapes, lambda at: self._traced(ties.spread(at), inputs, weights), follow
-        )
+        source = RangedAtenGraph(shapes, partial(self._traced, ties, inputs, weights))
         steps = self._recording.steps
         memory = sum(each.form.span for step in steps if not step.is_view for each in step.made)
         order = Order(
@@ -203,18 +200,22 @@ class Dynamic:
         return [each.form.packed(named[each]) for each in self._results]
 
     def _traced(
-        self, sizes: Mapping[str, int], inputs: Sequence[Value], weights: Values
+        self,
+        ties: Ties,
+        inputs: Sequence[Value],
+        weights: Values,
+        at: Mapping[str, int],
+        symbolic: Collection[str],
     ) -> AtenGraph:
         tracer, fakes, nodes = FunctionalGraph(), Values(), dict[Value, fx.Node]()
-        with tracing():
+        with tracing(with_symbols=bool(symbolic)) as mode:
+            sizes = ties.spread({**at, **{name: symbol(mode, at[name]) for name in symbolic}})
             for value in self._recording.inputs:
                 named = self._symbols.shapes[value.position or 0]
                 shape = [sizes[n] if isinstance(n, str) else n or 0 for n in named]
                 form = value.form if value in weights else value.form.resized(shape)
                 fakes[value] = form.blank(CPU)
-                nodes[value] = enter(
-                    tracer, fakes[value], replace(value, form=form), value in weights
-                )
+                nodes[value] = enter(tracer, fakes[value], value, value in weights)
             with tracer:
                 results = list(map(tracer.node, self._packed_results(fakes, sizes)))
         tracer.graph.output(results)

@@ -13,8 +13,9 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.export._trace import _ignore_backend_decomps
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
 from fusetune.core.errors import summarize
 from fusetune.frontends.torch.graphs import AtenGraph
@@ -125,15 +126,24 @@ def lower(borders: Borders, values: Values, weights: Values) -> Lowered:
 
 
 @contextmanager
-def tracing() -> Iterator[None]:
+def tracing(*, with_symbols: bool = False) -> Iterator[FakeTensorMode]:
     # A fake kernel logs its failure, which here becomes the reason in a warning.
     log = logging.getLogger("torch._subclasses.fake_tensor")
     was_disabled, log.disabled = log.disabled, True
     try:
-        with torch.inference_mode(), _ignore_backend_decomps(), FakeTensorMode():
-            yield
+        mode = FakeTensorMode(shape_env=ShapeEnv() if with_symbols else None, static_shapes=True)
+        with torch.inference_mode(), _ignore_backend_decomps(), mode:
+            yield mode
     finally:
         log.disabled = was_disabled
+
+
+def symbol(mode: FakeTensorMode, size: int) -> Any:
+    """Return a new one, which has that size in this trace."""
+    with unset_fake_temporarily():
+        like = torch.empty(size, device="meta")
+    context: Any = StatelessSymbolicContext([DimDynamic.DYNAMIC])
+    return mode.from_tensor(like, static_shapes=False, symbolic_context=context).shape[0]
 
 
 def _refused_at_the_borders(borders: Borders, fixed: Collection[Value]) -> dict[Step, str | None]:

@@ -8,16 +8,17 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
+import torch
 from torch import fx
 
 from fusetune.core.size import Range
 from fusetune.frontends.torch.graphs import AtenGraph, RangedAtenGraph
-from fusetune.frontends.torch.moving_rows import LOOKUPS
 from fusetune.integrations.torch_compile.programs import call_node
 
 _VERIFIED_BYTES = 1 << 30
 """Eager torch checks the end of each range, and should make no more tensors there than this."""
 _LEAST_GROWTH, _MOST_GROWTH = 4, 128
+_LOOKUPS = torch.ops.aten.embedding.default, torch.ops.aten.index.Tensor
 _STEPS = (1, 2, 4, 8, 16, 32, 64)
 
 
@@ -36,7 +37,7 @@ def choose_ranges(
     @cache
     def traces(name: str, size: int) -> bool:
         try:
-            _look_up_constants(source.at({**sizes, name: size}))
+            _look_up_constants(source.at({**sizes, name: size}, ()))
         except Exception:
             return False
         return True
@@ -73,7 +74,7 @@ def _look_up_constants(graph: AtenGraph) -> None:
     for node in graph.graph.nodes:
         if not variable.isdisjoint(node.all_input_nodes):
             variable.add(node)
-        elif node.target in LOOKUPS:
+        elif node.target in _LOOKUPS:
             value(node)
 
 

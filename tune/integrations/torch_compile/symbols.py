@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils import _pytree as pytree
 
-from fusetune.core.region import Region
-from fusetune.frontends.torch.size_expressions import SYMBOLIC, Expressions
+from fusetune.frontends.torch.size_expressions import SYMBOLIC, expression
 from fusetune.integrations.torch_compile.cuts import example
 
 
@@ -58,20 +58,19 @@ class Symbols:
             and all(each.node.expr.free_symbols <= {*self._symbols.values()} for each in symbolic)
         )
 
-    def follow(self, nodes: Sequence[fx.Node], ranges: Mapping[str, str], region: Region) -> None:
-        """`ranges` names each symbol's. Dynamo's guards keep out the calls that branch apart."""
-        lengths = {each: ranges[name] for name, each in self._symbols.items()}
-        Expressions(region, lengths).follow(nodes)
-
-    def value(self, node: fx.Node, sizes: Mapping[str, int]) -> Any:
-        """Return that of a node which they `decide`."""
-        known = {self._symbols[name]: size for name, size in sizes.items()}
+    def value(self, node: fx.Node, sizes: Mapping[str, Any]) -> Any:
+        """Return that of a node which they `decide`. The sizes may be another trace's symbols."""
+        known = {self._symbols[name]: expression(size) for name, size in sizes.items()}
+        symbolic = [each for each in sizes.values() if isinstance(each, torch.SymInt)]
 
         def number(each: Any) -> Any:
             if isinstance(each, list | tuple):
                 return type(each)(list(map(number, each)))
             if not isinstance(each, SYMBOLIC):
                 return each
-            return each.node.pytype(each.node.expr.subs(known))
+            if not (expr := each.node.expr.subs(known, simultaneous=True)).free_symbols:
+                return each.node.pytype(expr)
+            hint = each.node.pytype(expr.subs({n.node.expr: n.node.hint for n in symbolic}))
+            return type(each)(SymNode(expr, symbolic[0].node.shape_env, each.node.pytype, hint))
 
         return number(example(node))

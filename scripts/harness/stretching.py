@@ -1,0 +1,53 @@
+"""Makes a range of one length in a test of an operator, for the sweeps' `--range`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from fusetune.core.arrays import Array
+
+ENDS = ("first", "last")
+_FURTHER = 11
+"""So many sizes could not each be a region of their own."""
+
+
+@dataclass(frozen=True)
+class Stretched:
+    """Every axis of the `inputs` that has the `length` follows the range `n`."""
+
+    inputs: Mapping[str, Array]
+    length: int
+
+    @property
+    def dim(self) -> str:
+        return f"n={self.length}..{self.length + _FURTHER}"
+
+    def shape(self, name: str) -> list[int | str]:
+        return ["n" if n == self.length else n for n in self.inputs[name].shape]
+
+    def at(self, further: int) -> dict[str, Array]:
+        """Repeat their values until those axes are that much longer."""
+        inputs = dict(self.inputs)
+        for name, x in self.inputs.items():
+            for axis in (axis for axis, n in enumerate(x.shape) if n == self.length):
+                inputs[name] = inputs[name].take(range(self.length + further), axis, mode="wrap")
+        return inputs
+
+
+def stretched(
+    inputs: Mapping[str, Array], end: str, source: Callable[[Stretched, int], Any]
+) -> Stretched | None:
+    """Take the first or the last length at which the `source` runs with any more elements."""
+
+    def is_taken(each: Stretched) -> bool:
+        try:
+            for further in range(_FURTHER + 1):
+                source(each, further)
+        except Exception:
+            return False
+        return True
+
+    lengths = (n for x in inputs.values() for n in (x.shape if end == "first" else x.shape[::-1]))
+    return next(filter(is_taken, (Stretched(inputs, n) for n in dict.fromkeys(lengths) if n)), None)

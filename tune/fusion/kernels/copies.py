@@ -1,0 +1,28 @@
+"""The kernel that only copies."""
+
+from __future__ import annotations
+
+from math import prod
+
+from tvm import relax
+
+from fusetune.core.families import Elementwise
+from fusetune.core.operand import Operand
+from fusetune.core.view import View
+from fusetune.core.workload import Workload
+from fusetune.fusion.ir.fused import FusedFunction, Unfused
+from fusetune.tir.sizes import tensor_type
+
+
+def copying(source: Operand) -> FusedFunction:
+    """Return the kernel that copies `source` to a row-major buffer."""
+    target, builder = _row_major(source.dtype, source.shape), relax.BlockBuilder()
+    value = relax.Var("input", tensor_type(source.shape, source.dtype))
+    with builder.function("main", [value]):
+        builder.emit_func_output(value)
+    unfused = Unfused(builder.get(), ((0, View(source.view.axes)),), (((0, target.view),),))
+    return FusedFunction(Workload(Elementwise(), (source,), (target,)), (unfused,))
+
+
+def _row_major(dtype: str, shape: tuple[int, ...]) -> Operand:
+    return Operand(dtype, prod(shape), View.dense(shape))
