@@ -63,7 +63,9 @@ def _problem(
     rng, sized = np.random.default_rng(0), sizing.at(sizes)
     specs = (replace(a, shape=b.shape) for a, b in zip(like, sized.inputs, strict=True))
     try:
-        reference({spec.name: random_array(spec, rng) for spec in specs} | dict(sized.integers))
+        reference(
+            {spec.name: random_array(spec, rng) for spec in specs} | sized.fitted(sized.given)
+        )
     except Exception as error:
         return summarize(error)
     return None

@@ -24,6 +24,7 @@ from typing import Any
 import numpy as np
 import onnx
 from onnx import numpy_helper
+from onnx.reference import ReferenceEvaluator
 
 import fusetune
 from fusetune.core.arrays import Array
@@ -118,7 +119,7 @@ def cases(operators: Sequence[str]) -> Iterator[Case]:
 
 
 def _over_a_range(case: Case, end: str) -> Case | None:
-    """Return it at a larger size, with what ONNX Runtime gives there."""
+    """Return it at a larger size, with what the standard's own evaluator gives there."""
 
     def with_names(own: Stretched) -> onnx.ModelProto:
         model = copy.deepcopy(case.model)
@@ -136,13 +137,19 @@ def _over_a_range(case: Case, end: str) -> Case | None:
 
     if (own := stretched(case.inputs, end, reference)) is None:
         return None
-    return replace(
-        case, model=with_names(own), inputs=own.at(5), expected=reference(own, 5), dim=[own.dim]
-    )
+    model, inputs = with_names(own), own.at(5)
+    try:
+        expected = list(map(np.asarray, ReferenceEvaluator(model).run(None, inputs)))
+    except Exception:
+        return None
+    return replace(case, model=model, inputs=inputs, expected=expected, dim=[own.dim])
 
 
 def run(case: Case, end: str | None = None) -> Result:
-    case = (end and _over_a_range(case, end)) or case
+    if end:
+        if (ranged := _over_a_range(case, end)) is None:
+            return Result(case.name, case.operator, "left out")
+        case = ranged
     try:
         with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
             (log := Path(folder, "empty.jsonl")).touch()
@@ -212,7 +219,7 @@ def main() -> int:
         results = list(
             pool.map(partial(run, end=options.range), [*cases(options.operators)][:: options.every])
         )
-    if not results:
+    if not (results := [each for each in results if each.outcome != "left out"]):
         parser.error(f"the onnx package has no such tests for {', '.join(options.operators)}")
     print(json.dumps(list(map(asdict, results)), indent=1) if options.json else table(results))
     return int(any(each.outcome == "wrong" for each in results))

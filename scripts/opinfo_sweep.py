@@ -108,7 +108,7 @@ def _build_over_a_range(end: str, model: Calls, kind: str, log: Path) -> Verdict
 
     inputs = {f"tensors_{i}": each.numpy() for i, each in enumerate(model.examples())}
     if (own := stretched(inputs, end, lambda *at: model(*tensors(*at)))) is None:
-        return "passed", "it has no length that can vary"
+        return "left out", ""
     shapes = [
         f"{name}={','.join(map(str, own.shape(name)))}" for name in inputs if inputs[name].ndim
     ]
@@ -166,6 +166,8 @@ def judge(name: str, *, count: int, through_compile: bool, end: str | None = Non
                 verdicts = [attempt(Calls([each])) for each in samples]
     finally:
         faulthandler.cancel_dump_traceback_later()
+    if not (verdicts := [each for each in verdicts if each[0] != "left out"]):
+        return Result(name, kind, 0, "left out")
     worst = max(verdicts, key=lambda verdict: list(_HEADINGS).index(verdict[0]))
     return Result(name, kind, len(samples), *worst)
 
@@ -192,6 +194,7 @@ def table(results: Sequence[Result], count: int, through_compile: bool) -> str:
     rows.append(["---"] * len(rows[0]))
     for kind in KINDS:
         own = [each for each in results if each.kind == kind]
+        own = [each for each in own if each.samples] or own
         counts = Counter(each.outcome for each in own)
         cells = [str(counts[outcome]) for outcome in shown]
         cells[0] += f" ({counts['passed'] / max(len(own), 1):.1%})"

@@ -17,7 +17,7 @@ from fusetune.frontends.algebra.indexing import take
 from fusetune.frontends.algebra.products import matmul
 from fusetune.frontends.algebra.sampling import sample_grid
 from fusetune.frontends.algebra.shapes import along, concat, flip, pad, unsqueeze
-from fusetune.frontends.algebra.tensor import Tensor, emit, layer_result
+from fusetune.frontends.algebra.tensor import Tensor, emit, known, layer_result
 from fusetune.frontends.algebra.windows import Window, geometry
 
 _WHOLE = [(0, 0), (0, 0)]
@@ -174,7 +174,10 @@ def convolve_deformed(
     if not fits or (mask and mask.shape != (images, sets * taps, *counts)):
         raise ValueError(f"its offsets or mask do not fit {counts} windows of {taps} taps")
     numbers = np.indices([*(w.taps for w in windows), *counts])
-    places = [w.places(counts[i])[numbers[rank + i], numbers[i]] for i, w in enumerate(windows)]
+    places = [
+        known(w.places(counts[i]), "windows")[numbers[rank + i], numbers[i]]
+        for i, w in enumerate(windows)
+    ]
     rests = Tensor(np.stack(places, -1).reshape(taps, *counts, rank)).astype(x.dtype)
     points = offsets.reshape([-1, taps, rank, *counts]).move(2, -1) + rests
     grid = flip((points * 2 + 1) / Tensor(np.array(x.shape[2:], x.dtype)) - 1, [-1])

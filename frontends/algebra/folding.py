@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import astuple
 from math import prod
 from typing import Any
 
 from tvm import te, tirx
 
+from fusetune.core.region import minimum
 from fusetune.frontends.algebra.tensor import Tensor, emit_kernel
 from fusetune.frontends.algebra.windows import Window
-from fusetune.tir.sizes import variable
+from fusetune.tir.sizes import formula, variable
 
 
 def col2im(columns: Tensor, windows: Sequence[Window]) -> Tensor:
@@ -30,20 +30,20 @@ def col2im(columns: Tensor, windows: Sequence[Window]) -> Tensor:
     live = columns.live if columns.live and columns.live.axis == 0 else None
     spread = (columns.relabelled(None) if live else columns).reshape([*outer, *taps, *counts])
     spread = spread.astype("int32") if columns.dtype == "bool" else spread
-    result = emit_kernel("col2im", _col2im, spread, windows=list(map(astuple, windows)))
+    result = emit_kernel("col2im", _col2im, spread, windows=[[*vars(w).values()] for w in windows])
     return result.astype(columns.dtype).relabelled(live)
 
 
 def _col2im(x: Any, *, windows: Sequence[Sequence[int]]) -> Any:
     """Each result gathers its terms, by the taps or by the windows that can reach it."""
     axes = [Window(*each) for each in windows]
-    terms = [te.reduce_axis((0, min(w.taps, -(-w.span // w.stride)))) for w in axes]
+    terms = [te.reduce_axis((0, minimum(w.taps, -(-w.span // w.stride)))) for w in axes]
 
     def element(*i: Any) -> Any:
         taps, numbers, found = [], [], []
         for w, place, term in zip(axes, i[2:], terms, strict=True):
             at = place + w.before
-            if int(term.dom.extent) == w.taps:
+            if formula(term.dom.extent) == w.taps:
                 tap, number = term.var, (at - term.var * w.dilation) // w.stride
             else:
                 tap = (at % w.stride + term.var * w.stride) // w.dilation

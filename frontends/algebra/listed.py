@@ -10,6 +10,7 @@ import tvm
 import tvm_ffi
 from tvm import te, tirx
 
+from fusetune.core.region import Undecided
 from fusetune.core.view import View
 from fusetune.frontends.algebra.terms import terms, terms_of_sizes
 from fusetune.frontends.algebra.trace import CURRENT
@@ -33,10 +34,10 @@ def _kernel(var: Expr) -> Expr | None:
     """A weight must not be written into a kernel, and so into its records."""
     if (own := terms_of_sizes(var)) is None:
         return None
-    own = [
-        tvm_ffi.structural_map(each, ((tirx.Cast, tvm.ir.Call), _exact), order="pre")
-        for each in own
-    ]
+    try:
+        own = list(map(_with_exact_jumps, own))
+    except Undecided:
+        return None
     if not terms().weights.isdisjoint(n for each in own for n in nodes(each, tirx.FloatImm)):
         return None
     define = partial(_listed, own, shape_of(var), dtype_of(var))
@@ -45,12 +46,13 @@ def _kernel(var: Expr) -> Expr | None:
     )
 
 
-def _exact(expr: Expr) -> Expr:
+def _with_exact_jumps(term: Expr) -> Expr:
     """A kernel's floats may round in another way than the source's, so a jump takes its formula."""
-    is_cut = isinstance(expr, tirx.Cast) and "int" in str(expr.ty.dtype)
-    if is_cut or callee_of(expr) in ROUNDINGS:
-        return variable(formula(expr)).astype(expr.ty.dtype)
-    return expr
+    casts = (each for each in nodes(term, tirx.Cast) if "int" in str(each.ty.dtype))
+    roundings = (each for each in nodes(term, tvm.ir.Call) if callee_of(each) in ROUNDINGS)
+    exact = {each: variable(formula(each)).astype(each.ty.dtype) for each in (*casts, *roundings)}
+    rule = (tirx.Cast, tvm.ir.Call), lambda expr: exact.get(expr, expr)
+    return tvm_ffi.structural_map(term, rule, order="pre")
 
 
 def _plain(term: Expr) -> Any:

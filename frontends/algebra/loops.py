@@ -31,11 +31,11 @@ class Vector:
         self._buffer = buffer
 
     def __getitem__(self, index: Expr) -> Expr:
-        return self._buffer[index]
+        return self._buffer[live(index)]
 
     def __setitem__(self, index: Expr, value: Expr) -> None:
         tir.buffer_store(
-            self._buffer, tirx.convert(live(value)).astype(self._buffer.ty.dtype), [index]
+            self._buffer, tirx.convert(live(value)).astype(self._buffer.ty.dtype), [live(index)]
         )
 
 

@@ -14,12 +14,13 @@ from tvm import relax, te, tirx
 from fusetune.core.arrays import Array
 from fusetune.core.region import are_fixed, current
 from fusetune.core.size import exact_quotient
-from fusetune.frontends.algebra.indexing import gather, positions, take
+from fusetune.frontends.algebra import elementwise as el
+from fusetune.frontends.algebra.indexing import gather, look_up, positions, take
 from fusetune.frontends.algebra.reductions import arg_extremum, reduce
 from fusetune.frontends.algebra.resampling import weigh
-from fusetune.frontends.algebra.shapes import pad
+from fusetune.frontends.algebra.shapes import pad, unsqueeze
 from fusetune.frontends.algebra.strides import strided
-from fusetune.frontends.algebra.tensor import Tensor, emit, emit_kernel
+from fusetune.frontends.algebra.tensor import Tensor, emit, emit_kernel, known
 from fusetune.frontends.algebra.windows import Window, geometry
 from fusetune.tir.sizes import variable
 
@@ -69,7 +70,7 @@ def average_pool(x: Tensor, windows: Sequence[Window], ceil: bool, count_padding
     # The overhang never counts, and TVM miscounts the taps of a dilated window.
     factors = []
     for w in windows:
-        places = w.places(w.count(ceil))
+        places = known(w.places(w.count(ceil)), "windows")
         low, high = (-w.before, w.length + w.after) if count_padding else (0, w.length)
         factors.append(w.taps / ((places >= low) & (places < high)).sum(1).clip(1))
     factor = Tensor(fold(np.multiply.outer, factors)).astype(x.dtype)
@@ -96,21 +97,21 @@ def _average_over_ranges(
     return _pool("avg", x, rest, False, True) / _pool("avg", ones, rest, False, True)
 
 
-def where_largest(x: Tensor, places: Sequence[Array]) -> Tensor:
+def where_largest(x: Tensor, places: Sequence[Tensor]) -> Tensor:
     """Return the row-major position in its image of each window's first maximum.
 
     `places` has, for each spatial axis, the index that each tap of each window reads.
     """
-    rank, lengths, table = len(places), x.shape[2:], np.zeros((), np.int64)
+    rank, lengths, table = len(places), x.shape[2:], Tensor(0)
     for axis, (each, length) in enumerate(zip(places, lengths, strict=True)):
-        inside = (each >= 0) & (each < length)
+        inside = el.both(el.greater_equal(each, 0), el.less(each, length))
         # A tap in the padding repeats the window's first one inside the image.
-        first = np.take_along_axis(each, inside.argmax(1, keepdims=True), 1).clip(0, length - 1)
+        first = reduce("min", el.where(inside, each, length - 1), [1], True)
         others = [i for i in range(2 * rank) if i not in (axis, rank + axis)]
-        table = table * length + np.expand_dims(np.where(inside, each, first), others)
+        table = table * length + unsqueeze(el.where(inside, each, first), others)
     counts = table.shape[:rank]
-    sources = Tensor(table.reshape(*counts, -1))
-    taps = take(x.reshape([*x.shape[:2], prod(lengths)]), sources, 2)
+    sources = table.reshape([*counts, -1])
+    taps = look_up(x.reshape([*x.shape[:2], prod(lengths)]), sources, 2, "clip")
     return gather(sources, [*positions(counts), arg_extremum(taps, -1, False, largest=True)])
 
 

@@ -42,7 +42,7 @@ def _like(value: Expr, number: Any) -> Expr:
 def clamp(value: Expr, low: float, high: float) -> Expr:
     """NaN gives `low`, so that the result converts to an integer."""
     least, most = (_like(value, each) for each in (low, high))
-    return tirx.Select(value > least, tirx.min(value, most), least)
+    return tirx.Select(value > least, tirx.Select(value < most, value, most), least)
 
 
 def _padded(at: Expr, length: int, padding: str, corners: bool) -> Expr:

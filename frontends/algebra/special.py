@@ -11,12 +11,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numpy as np
 from tvm import tirx
 
 from fusetune.frontends.algebra import loops
 from fusetune.frontends.algebra.loops import Expr, Variable, Vector, fixed
 from fusetune.frontends.algebra.tensor import Tensor, emit_kernel
+from fusetune.operators.shapes import broadcast_shapes
+from fusetune.tir.sizes import formula
 
 _MOST_STEPS = 2**20
 """A result that would take more steps than this is NaN."""
@@ -216,7 +217,7 @@ NAMES = tuple(_DEFINITIONS)
 
 
 def _kernel(*operands: Any, function: str) -> Any:
-    size = int(operands[0].shape[0])
+    size = formula(operands[0].shape[0])
 
     def write(*vectors: Vector) -> None:
         with loops.parallel(size) as i:
@@ -229,7 +230,7 @@ def special(name: str, *operands: Tensor) -> Tensor:
     """Apply the function of one of the NAMES to floats of one type, which broadcast."""
     if not operands[0].is_float:
         raise ValueError(f"it is not defined for {operands[0].dtype}")
-    shape = np.broadcast_shapes(*(each.shape for each in operands))
+    shape = broadcast_shapes(*(each.shape for each in operands))
     if 0 in shape:
         return operands[0].broadcast(shape)
     spread = [each.broadcast(shape) for each in operands]

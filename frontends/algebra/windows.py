@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
-from fusetune.core.arrays import Array
 from fusetune.core.region import are_fixed, maximum, minimum
 from fusetune.core.size import Size
+from fusetune.frontends.algebra.tensor import Tensor, iota
 
 
 @dataclass(frozen=True)
@@ -64,10 +62,10 @@ class Window:
         before = (total + (not upper)) // 2
         return replace(self, before=before, after=total - before)
 
-    def places(self, count: int) -> Array:
+    def places(self, count: int) -> Tensor:
         """Return the index that each tap of each window reads. Padding lies outside the axis."""
-        starts = np.arange(count)[:, None] * self.stride - self.before
-        return np.asarray(starts + np.arange(self.taps) * self.dilation)
+        starts = iota(count).reshape([count, 1]) * self.stride - self.before
+        return starts + iota(self.taps) * self.dilation
 
 
 def make_windows(

@@ -7,8 +7,6 @@ from dataclasses import replace
 from math import prod
 from typing import Any
 
-import numpy as np
-
 from fusetune.core.region import maximum
 from fusetune.frontends.algebra import elementwise as el
 from fusetune.frontends.algebra import pools
@@ -22,7 +20,7 @@ from fusetune.frontends.algebra.convolutions import (
 from fusetune.frontends.algebra.folding import col2im
 from fusetune.frontends.algebra.indexing import positions, scatter, take
 from fusetune.frontends.algebra.reductions import reduce
-from fusetune.frontends.algebra.tensor import Tensor, integers
+from fusetune.frontends.algebra.tensor import Tensor, integers, iota
 from fusetune.frontends.algebra.windows import Window, make_windows
 from fusetune.frontends.onnx.node import Node
 
@@ -125,11 +123,15 @@ def _max_pool(
     if not node.gives(1):
         return [pooled]
     found = pools.where_largest(x, [w.places(w.count(ceil)) for w in windows])
-    image = np.arange(prod(x.shape[2:]))
+    pixels = prod(x.shape[2:])
     if storage_order:
-        found = take(Tensor(image.reshape(x.shape[:1:-1]).T.reshape(-1)), found, 0)
+        found = take(
+            iota(pixels).reshape(x.shape[:1:-1]).permute(range(len(windows))[::-1]).reshape([-1]),
+            found,
+            0,
+        )
     starts = positions(x.shape[:2])
-    return pooled, found + ((starts[0] * x.shape[1] + starts[1]) * image.size).reshape(
+    return pooled, found + ((starts[0] * x.shape[1] + starts[1]) * pixels).reshape(
         [*x.shape[:2], *[1] * len(windows)]
     )
 

@@ -86,7 +86,9 @@ def _adaptive_max_pool(x: Tensor, counts: Sizes, *, node: Node) -> list[Tensor]:
     results = [pools.adaptive_pool("max", x, counts)]
     if 1 in node.used:
         results.append(
-            pools.where_largest(x, list(map(pools.adaptive_places, x.shape[2:], counts)))
+            pools.where_largest(
+                x, list(map(Tensor, map(pools.adaptive_places, x.shape[2:], counts)))
+            )
         )
     return [each.reshape(node.shape) for each in results]
 

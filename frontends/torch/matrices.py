@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fusetune.core.region import are_fixed, maximum, minimum
 from fusetune.frontends.algebra import elementwise as el
 from fusetune.frontends.algebra import indexing, shapes
 from fusetune.frontends.algebra import linear_systems as systems
@@ -15,6 +16,7 @@ from fusetune.frontends.algebra.converters import Converter, convert
 from fusetune.frontends.algebra.ordering import top_k
 from fusetune.frontends.algebra.products import matmul
 from fusetune.frontends.algebra.reductions import reduce
+from fusetune.frontends.algebra.strides import strided
 from fusetune.frontends.algebra.tensor import Tensor, iota
 from fusetune.frontends.torch.node import Node
 
@@ -58,8 +60,10 @@ def _with_unit_diagonal(a: Tensor) -> Tensor:
 
 def _diagonal(a: Tensor) -> Tensor:
     *batch, rows, columns = a.shape
-    flat = a.reshape([*batch, rows * columns])
-    return flat.slice(-1, 0, min(rows, columns) * (columns + 1), columns + 1)
+    flat, count = a.reshape([*batch, rows * columns]), minimum(rows, columns)
+    if are_fixed(columns):
+        return flat.part(flat.rank - 1, 0, count, columns + 1)
+    return strided(flat, -1, [count], [columns + 1])
 
 
 def _info(has_failed: Tensor) -> Tensor:
@@ -123,7 +127,7 @@ def _permutation(pivots: Tensor, rows: int) -> Tensor:
 def _lu_unpack(
     factors: Tensor, pivots: Tensor, unpack_data: bool = True, unpack_pivots: bool = True
 ) -> list[Tensor]:
-    count, nothing = min(factors.shape[-2:]), Tensor(np.zeros(0))
+    count, nothing = minimum(*factors.shape[-2:]), Tensor(np.zeros(0))
     lower = _with_unit_diagonal(_lower(factors.slice(-1, 0, count)))
     triangles = [lower, _upper(factors.slice(-2, 0, count))] if unpack_data else [nothing] * 2
     return [_permutation(pivots, factors.shape[-2]) if unpack_pivots else nothing, *triangles]
@@ -179,7 +183,7 @@ def _log_determinant(a: Tensor) -> list[Tensor]:
 
 def _qr(a: Tensor, mode: str = "reduced") -> list[Tensor]:
     vectors, scales = systems.qr_factor(a)
-    kept = a.shape[-2] if mode == "complete" else min(a.shape[-2:])
+    kept = a.shape[-2] if mode == "complete" else minimum(*a.shape[-2:])
     q = systems.times_q(vectors, scales, _identity(a.shape[-2], kept))
     return [Tensor(np.zeros(0)) if mode == "r" else q, _upper(vectors.slice(-2, 0, kept))]
 
@@ -240,7 +244,9 @@ def _pseudo_inverse(
     squares = reduce("sum", el.square(rows), [-1], True)
     least = (atol or Tensor(0)).astype("float64")
     usual = el.where(
-        el.greater(least, 0), least.like(0), np.finfo(node.dtype).eps * max(a.shape[-2:])
+        el.greater(least, 0),
+        least.like(0),
+        least.like(maximum(*a.shape[-2:])) * float(np.finfo(node.dtype).eps),
     )
     largest = el.sqrt(reduce("max", squares, [-2, -1], False))
     limit = el.maximum(least, (rtol or usual).astype("float64") * largest)

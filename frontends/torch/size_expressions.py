@@ -107,7 +107,8 @@ class Expressions:
         if expr.is_Symbol:
             return self._region.table(np.asarray, self._lengths[expr])
         if not expr.args:
-            return bool(expr) if expr.is_Boolean else int(expr) if expr.is_Integer else float(expr)
+            is_small = expr.is_Integer and abs(expr) < 2**63
+            return bool(expr) if expr.is_Boolean else int(expr) if is_small else float(expr)
         name = type(expr).__name__
         if name == "Piecewise":
             values, conditions = zip(

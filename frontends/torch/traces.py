@@ -41,14 +41,30 @@ def symbolic_axes(sizing: Sizing) -> Any:
     return (tuple({axis: Dim.AUTO for axis, n in shape if n in ranged} for shape in shapes),)
 
 
+def _max_pool1d(*args: Any, return_indices: bool = False, **options: Any) -> Any:
+    return torch.nn.functional.max_pool1d_with_indices(*args, **options)[0]
+
+
+def _take_along_dim(input: torch.Tensor, indices: torch.Tensor, dim: int | None = None) -> Any:
+    if dim is None:
+        return input.flatten().gather(0, indices.flatten())
+    x, places = input.movedim(dim, -1), indices.movedim(dim, -1)
+    rows = torch.broadcast_shapes(x.shape[:-1], places.shape[:-1])
+    places = torch.where(places < 0, places + x.shape[-1], places)
+    return x.expand(*rows, -1).gather(-1, places.expand(*rows, -1)).movedim(-1, dim)
+
+
+_KEEPING: dict[str, Callable[..., Any]] = {
+    "max_pool1d": _max_pool1d,
+    "take_along_dim": _take_along_dim,
+}
+
+
 class KeepingSymbols(TorchFunctionMode):
-    """`max_pool1d` turns a symbolic length into an integer, unless it gives its indices too."""
+    """Spells in another way the functions that would turn a symbolic length into an integer."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") != "max_pool1d":
-            return func(*args, **kwargs or {})
-        options = {name: each for name, each in (kwargs or {}).items() if name != "return_indices"}
-        return torch.nn.functional.max_pool1d_with_indices(*args, **options)[0]
+        return _KEEPING.get(getattr(func, "__name__", ""), func)(*args, **kwargs or {})
 
 
 class Trace(Generic[P]):
@@ -71,7 +87,7 @@ class Trace(Generic[P]):
         given = (n if n in ranged else sizing.sizes.get(str(n), n) for n in named)
         self._axes: list[tuple[Any, Any]] = list(zip(traced, given, strict=True))
         self._read_guards()
-        self._first_guards = self._guards
+        self._first_guards, self._first_lengths = self._guards, self._traced_lengths()
 
     def _read_guards(self) -> None:
         symbolic = [(each.node, n) for each, n in self._axes if isinstance(each, torch.SymInt)]
@@ -79,6 +95,9 @@ class Trace(Generic[P]):
         spellings = ((each, n) for node, n in symbolic for each in (node.expr, node._expr))
         self._lengths = {each: n for each, n in spellings if each.is_Symbol}
         self._guards = {each.expr for node, _ in symbolic[:1] for each in node.shape_env.guards}
+
+    def _traced_lengths(self) -> list[Any]:
+        return [expression(each) for each, _ in self._axes]
 
     def lowered(self) -> P:
         if not self._lowered:
@@ -90,9 +109,10 @@ class Trace(Generic[P]):
         return self._outline(self.lowered() if lowered else self.program)
 
     def is_lowered_alike(self, region: Region) -> bool:
-        """Tell whether the guards that lowering has added hold throughout."""
+        """Tell whether what lowering has assumed of the sizes holds throughout."""
         own, added = self.expressions(region), self._guards - self._first_guards
-        return all(own.table(each).all() for each in added if own.knows(each))
+        is_kept = self._traced_lengths() == self._first_lengths
+        return is_kept and all(own.table(each).all() for each in added if own.knows(each))
 
     @property
     def fixed(self) -> set[str]:
@@ -109,12 +129,20 @@ class Trace(Generic[P]):
     def expressions(self, region: Region) -> Expressions:
         return Expressions(region, {s: region.sizes.get(n, n) for s, n in self._lengths.items()})
 
+    def input_truths(self, region: Region) -> list[Array]:
+        """Tell for each ranged axis where the traced input has the true length."""
+        own, ranged = (
+            self.expressions(region),
+            (each for each in self._axes if isinstance(each[1], str)),
+        )
+        return [own.table(expression(length)) == region.points[name] for length, name in ranged]
+
     def truths(self, region: Region) -> Array:
         """Tell at each point whether it holds. A symbol was taken to be at least 2."""
         own, found = self.expressions(region), [np.array(True, ndmin=len(region.box))]
-        for length, name in (each for each in self._axes if isinstance(each[1], str)):
-            sizes, expr = region.points[name], expression(length)
-            found += [own.table(expr) == sizes, *[sizes > 1] * (expr is not length)]
+        symbolic = (name for length, name in self._axes if isinstance(length, torch.SymInt))
+        found += [region.points[name] > 1 for name in symbolic if isinstance(name, str)]
+        found += self.input_truths(region)
         found += map(own.table, filter(own.knows, self._guards))
         return _both(region, [each for each in found if not each.all()] or found[:1])
 
@@ -150,6 +178,9 @@ class Traces(Generic[P]):
                     region.cause = f"the branch at {difference}"
                     _split(region, part, own)
                 covered = covered | own
+        # Other traces may be alike, but this one cannot even take their inputs.
+        for truths in usual.input_truths(region):
+            region.decided(truths)
         return usual.lowered()
 
     def _symbolic(self, region: Region) -> Trace[P]:

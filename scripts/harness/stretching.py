@@ -6,10 +6,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from fusetune.core.arrays import Array
 
 ENDS = ("first", "last")
-_FURTHER = 11
+_FURTHER = 19
 """So many sizes could not each be a region of their own."""
 
 
@@ -28,11 +30,17 @@ class Stretched:
         return ["n" if n == self.length else n for n in self.inputs[name].shape]
 
     def at(self, further: int) -> dict[str, Array]:
-        """Repeat their values until those axes are that much longer."""
-        inputs = dict(self.inputs)
+        """Repeat their values until those axes are that much longer. Floats are then made unequal,
+        since ties and singular matrices have no one result.
+        """
+        inputs, rng = dict(self.inputs), np.random.default_rng(0)
         for name, x in self.inputs.items():
             for axis in (axis for axis, n in enumerate(x.shape) if n == self.length):
                 inputs[name] = inputs[name].take(range(self.length + further), axis, mode="wrap")
+            if x.dtype.kind == "f" and inputs[name].size > x.size:
+                inputs[name] = (inputs[name] * rng.uniform(0.5, 1, inputs[name].shape)).astype(
+                    x.dtype
+                )
         return inputs
 
 
@@ -49,5 +57,7 @@ def stretched(
             return False
         return True
 
+    if not all(x.size for x in inputs.values()):
+        return None
     lengths = (n for x in inputs.values() for n in (x.shape if end == "first" else x.shape[::-1]))
-    return next(filter(is_taken, (Stretched(inputs, n) for n in dict.fromkeys(lengths) if n)), None)
+    return next(filter(is_taken, (Stretched(inputs, n) for n in dict.fromkeys(lengths))), None)

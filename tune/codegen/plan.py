@@ -117,7 +117,9 @@ def make_plan(
                 number = weights.add_panels(graph.provenance[number], shape, function.name)
             elif is_weight := number in graph.constants:
                 template, knobs = function.schedule.template, function.schedule.knobs
-                packed = template.pack(knobs, position, graph.constants[number])
+                packed = graph.constants[number]
+                if call.workload.inputs[position].constant:
+                    packed = template.pack(knobs, position, packed)
                 sources = graph.provenance[number].names
                 number = weights.add(packed, at(shape, largest), sources, function.name)
             arguments.append(Buffer(number, shape, stored_dtype(dtype), is_weight))

@@ -32,6 +32,7 @@ def _can_differ(a: Whole, b: Whole) -> bool:
 
 def kept_by_slice(length: Whole, start: Whole, stop: Whole, step: int) -> tuple[Whole, Whole]:
     """Return the first index of `[start:stop:step]`, and how many it has."""
+    step = int(step)
     if are_fixed(length, start, stop):
         kept = range(length)[start:stop:step]
         return kept.start, len(kept)

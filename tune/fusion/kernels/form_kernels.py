@@ -97,9 +97,6 @@ def _place_view(graph: Graph, storage: Storage, var: Var) -> None:
             f"TVM takes the shape of a {calls.op_name(call)} to be {shape_of(var)}, but it is "
             f"{view.shape}; if that value is empty, remove it from the model"
         )
-    # A template rearranges a constant at build time, which it cannot do for all sizes.
-    if any(formulas_in(view)):
-        place = replace(place, operand=replace(place.operand, constant=False))
     storage.places[var] = place.seen_as(view, (*place.ops[-_MOST_NAMES:], *graph.sources[var]))
 
 
@@ -174,7 +171,7 @@ class _Kernel:
         return {
             i: p.view.gather(constants[p.buffer])
             for i, p in places
-            if p.operand.constant and p.buffer in constants
+            if p.buffer in constants and not any(formulas_in(p.view))
         }
 
     def _generic_body(self, head: Head) -> tvm.tirx.PrimFunc | None:
@@ -191,8 +188,12 @@ class _Kernel:
     def _read(self, value: Expr, adapt: Callable[[View], View | None]) -> Var:
         """Make `value` the next input, and return its parameter in the unfused function."""
         place, view = self._storage.read(value, adapt, self._ops)
+        operand = replace(place.operand, view=view)
+        # Weights are rearranged at build time, which cannot be done for all sizes at once.
+        if len(self._places) == 1 and self._group.family.has_weights and any(formulas_in(view)):
+            operand = replace(operand, constant=False)
         self._places.append(place)
-        self._operands.append(replace(place.operand, view=view))
+        self._operands.append(operand)
         self._params.append(relax.Var(f"input{len(self._params)}", value.ty))
         return self._params[-1]
 
