@@ -232,7 +232,21 @@ def gather(data: Tensor, coordinates: Sequence[Tensor], *, from_end: bool = True
     """Return `data[coordinates]`, which index its first axes and broadcast against one another."""
     if len(coordinates) == 1:
         return take(data, coordinates[0], 0, from_end=from_end)
+    shape = broadcast_shapes(*(each.shape for each in coordinates))
+    if not are_fixed(*shape) and (axes := _own_axes(coordinates, len(shape))) and not data.live:
+        # Each axis is looked up alone, which for positions is a slice.
+        sizes, rest = [1] * len(shape), data.shape[len(coordinates) :]
+        for own, (each, axis) in enumerate(zip(coordinates, axes, strict=True)):
+            data, sizes[axis] = take(data, each.reshape([-1]), own, from_end=from_end), each.size
+        return data.reshape([*sizes, *rest]).broadcast([*shape, *rest])
     return look_up(*_rows(data, coordinates, from_end), 0, "clip")
+
+
+def _own_axes(coordinates: Sequence[Tensor], rank: int) -> list[int] | None:
+    """Return the one axis of the result along which each lies, if those come in order."""
+    long = [[rank - x.rank + i for i, n in enumerate(x.shape) if n != 1] for x in coordinates]
+    axes = [axis for own in long for axis in own]
+    return axes if set(map(len, long)) == {1} and axes == sorted(set(axes)) else None
 
 
 def scatter(

@@ -111,6 +111,10 @@ class Gemm(Template[Cpu]):
         split = View((left or self.left).axes[2:]).reshape([chunks, depth // chunks])
         return None if split is None else split.axes
 
+    @cached_property
+    def _chunk_counts(self) -> list[int]:
+        return [n for n in (1, 2, 3, 4, 8, 9, 16, 18, 32, 36) if self._split_depth(n)]
+
     def define_space(self) -> Space:
         """A tile is `rows` × `vectors`. M is cut into `blocks`, and K into `chunks`.
 
@@ -129,7 +133,7 @@ class Gemm(Template[Cpu]):
 
         choices = rt.tile_choices(rows, columns, self.device) | {
             "blocks": rt.block_choices(rows // 4, self.device.threads),
-            "chunks": [n for n in (1, 2, 3, 4, 8, 9, 16, 18, 32, 36) if self._split_depth(n)],
+            "chunks": self._chunk_counts,
             "unroll": [1, 2, 4],
             "prefetch_output": [0, 1],
             "spread": [0, 1] if rows <= _FEW_ROWS else [0],
@@ -201,7 +205,7 @@ class Gemm(Template[Cpu]):
         return self.name, knobs["vectors"]
 
     def fits_ranges(self, knobs: Knobs) -> bool:
-        return self._split_depth(knobs["chunks"]) is not None
+        return knobs["chunks"] in self._chunk_counts
 
     def _blocks(self, knobs: Knobs) -> rt.Blocks:
         (_, rows, depth, _), height = self.tuned.size, knobs["rows"]

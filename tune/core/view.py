@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 from typing import Any
 
@@ -64,7 +65,7 @@ class View:
             stride *= shape[axis]
         return View(tuple(axes))
 
-    @property
+    @cached_property
     def shape(self) -> Shape:
         return tuple(axis_length(axis) for axis in self.axes)
 

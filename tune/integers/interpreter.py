@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from functools import cached_property, lru_cache
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -42,7 +42,7 @@ class Interpreter:
             model.sizing,
             left,
         )
-        self._run = lru_cache(1)(lambda sizes: run_unscheduled(at_sizes(self._module, dict(sizes))))
+        self._run = cache(lambda sizes: run_unscheduled(at_sizes(self._module, dict(sizes))))
 
     @cached_property
     def _module(self) -> tvm.IRModule:

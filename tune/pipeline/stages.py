@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import gc
 import time
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -48,6 +48,7 @@ from fusetune.search.cost_model import CostModel
 from fusetune.search.task import Task, make_tasks
 from fusetune.search.tuner import Tuner
 
+_YOUNG_OBJECTS = 100_000
 _RACING_SHARE = 0.06
 """Of the search's time, for each of the two races that follow it."""
 
@@ -127,8 +128,19 @@ def fusion_options(request: Request, backend: Backend[Any], variant: int = 0) ->
 
 def compile_model(request: Request, reporter: Reporter) -> Outcome:
     """Search if the request has a budget, then build."""
-    with reporter.watching():
+    with reporter.watching(), _collecting_seldom():
         return _compiled(request, reporter)
+
+
+@contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """Tracing makes millions of objects, and each full collection goes through all of torch's."""
+    young, *older = gc.get_threshold()
+    gc.set_threshold(young and max(young, _YOUNG_OBJECTS), *older)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, *older)
 
 
 def _compiled(request: Request, reporter: Reporter) -> Outcome:
