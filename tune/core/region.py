@@ -205,7 +205,7 @@ class Region:
 
     def length(self, length: Whole) -> Whole:
         """Return that of a tensor's axis. Where it is empty, the kernels are others."""
-        if isinstance(length := self.canonical(length), Size):
+        if isinstance(length := self.canonical(length), Size) and least(length) < 1:
             self.holds(operator.gt, length, 0)
         return length
 

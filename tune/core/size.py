@@ -145,7 +145,14 @@ class Size:
         return " + ".join(term(*each) for each in reversed(self.terms)).replace("+ -", "- ")
 
     def __repr__(self) -> str:
+        return self._text
+
+    @cached_property
+    def _text(self) -> str:
         return self.spelled()
+
+    def __hash__(self) -> int:
+        return hash(self._text)
 
     def __tvm_ffi_value__(self) -> Any:
         """TVM calls this for each argument that it does not know."""

@@ -1,10 +1,10 @@
-"""Runs a graph unfused and unscheduled, with some of its calls left to Python."""
+"""Runs a graph one call at a time, unscheduled, with some of its calls left to Python."""
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Mapping, Sequence
-from contextvars import ContextVar
-from functools import cache, cached_property
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -13,59 +13,99 @@ from tvm import relax
 
 from fusetune.core.arrays import Array, as_stored, from_stored
 from fusetune.core.manifest import TensorSpec
+from fusetune.core.size import at, formulas_in
+from fusetune.core.view import View
 from fusetune.frontends.model import Model
 from fusetune.frontends.unscheduled import run_unscheduled
 from fusetune.fusion.ir.graph import Graph
-from fusetune.operators.calls import Var
+from fusetune.operators import calls
+from fusetune.operators.calls import Expr, Var, dtype_of, is_constant, op_name, shape_of, value_of
+from fusetune.operators.plain_calls import as_generic
+from fusetune.operators.views import apply_view, is_view
 from fusetune.runtime.lengths import trimmed
-from fusetune.tir.sizes import at_sizes, deciding
+from fusetune.tir.sizes import at_sizes, deciding, sizes_in
 
 Callback = Callable[[int, Sequence[Array]], Array]
 """From a call's number among those that are left to it, and its operands, to its result."""
-
-_FUNCTION = "fusetune.callback"
-_CURRENT: ContextVar[Callback] = ContextVar("callback")
-
-
-def _call_back(number: str, *tensors: Any) -> None:
-    *operands, result = map(np.from_dlpack, tensors)
-    tensors[-1].copyfrom(np.asarray(_CURRENT.get()(int(number), operands), result.dtype))
+Sizes = tuple[tuple[str, int], ...]
+_Step = Callable[[Sizes, Sequence[Any]], Any]
 
 
 class Interpreter:
-    """`model` describes the inputs and the outputs of `graph`. It is built for each size."""
+    """`model` describes the inputs and the outputs of `graph`. Equal calls are compiled once, and
+    most of them for all sizes.
+    """
 
     def __init__(self, graph: Graph, model: Model, left: Sequence[Var]) -> None:
-        self._graph, self._traced, self._sizing, self._left = (
-            graph,
-            model.traced,
-            model.sizing,
-            left,
-        )
-        self._run = cache(lambda sizes: run_unscheduled(at_sizes(self._module, dict(sizes))))
-
-    @cached_property
-    def _module(self) -> tvm.IRModule:
-        graph, bindings = self._graph, dict(self._graph.bindings)
-        for number, var in enumerate(self._left):
-            operands = [tvm.ir.StringImm(str(number)), *graph.reads[var]]
-            bindings[var] = relax.call_dps_packed(_FUNCTION, operands, var.ty)
-        tvm.register_global_func(_FUNCTION, _call_back, override=True)
-        with deciding(self._traced.region):
-            return graph.extract(graph.params, bindings.items(), graph.outputs)
+        self._graph, self._model = graph, model
+        self._left = {var: number for number, var in enumerate(left)}
+        self._steps: dict[Var, _Step] = {}
+        self._compiled: dict[str, _Step] = {}
 
     def __call__(self, inputs: Mapping[str, Array], callback: Callback) -> list[Array]:
-        sizes = self._sizing.sizes_of(inputs)
-        forms, token = self._traced.forms, _CURRENT.set(callback)
-        try:
-            run = self._run(tuple(sizes.items()))
-            results = run([as_stored(inputs[spec.name]) for spec in self._traced.inputs])
-        finally:
-            _CURRENT.reset(token)
-        specs = [
-            TensorSpec("", result.shape, form.dtype, length_axis=form.length_axis)
-            for result, form in zip(results, forms, strict=False)
-        ]
-        has_lengths = any(each.length_axis is not None for each in forms)
-        outputs = trimmed(specs, results[: len(forms) + has_lengths])
-        return list(map(from_stored, outputs, (each.dtype for each in forms)))
+        graph, traced = self._graph, self._model.traced
+        sizes = tuple(self._model.sizing.sizes_of(inputs).items())
+        values = {
+            p: as_stored(inputs[s.name]) for p, s in zip(graph.params, traced.inputs, strict=True)
+        }
+
+        def value(operand: Expr) -> Any:
+            return value_of(operand) if is_constant(operand) else values[operand]
+
+        last_readers = {each: var for var, read in graph.reads.items() for each in read}
+        for var, read in graph.reads.items():
+            operands = list(map(value, read))
+            if var in self._left:
+                values[var] = np.asarray(callback(self._left[var], operands), dtype_of(var))
+            else:
+                values[var] = self._step(var)(sizes, operands)
+            for each in read:
+                if last_readers[each] is var and None not in graph.consumers[each]:
+                    values.pop(each, None)
+        results = [np.array(value(each), order="C") for each in graph.outputs]
+        pairs = zip(results, traced.forms, strict=False)
+        specs = [TensorSpec("", x.shape, f.dtype, length_axis=f.length_axis) for x, f in pairs]
+        has_lengths = any(each.length_axis is not None for each in specs)
+        outputs = trimmed(specs, results[: len(specs) + has_lengths])
+        return list(map(from_stored, outputs, (each.dtype for each in specs)))
+
+    def _step(self, var: Var) -> _Step:
+        if var not in self._steps:
+            with deciding(self._model.traced.region):
+                self._steps[var] = self._new_step(var, self._graph.bindings[var])
+        return self._steps[var]
+
+    def _new_step(self, var: Var, call: Expr) -> _Step:
+        if isinstance(call, tvm.ir.TupleGetItem):
+            return lambda _, operands: operands[0][call.index]
+        if is_view(call) and (view := apply_view(call, View.dense(shape_of(call.args[0])))):
+            return lambda sizes, operands: at(view, dict(sizes)).gather(
+                np.asarray(operands[0], order="C")
+            )
+        graph, read = self._graph, self._graph.reads[var]
+        forms = [(shape_of(each), dtype_of(each)) for each in read]
+        key = json.dumps(
+            [as_generic(call, graph.functions).to_json(), forms, str(var.ty)], default=str
+        )
+        if key not in self._compiled:
+            params = [relax.Var(f"input{i}", each.ty) for i, each in enumerate(read)]
+            unread = iter(params)
+            module = graph.extract(
+                params, [(var, calls.map_operands(call, lambda _: next(unread)))]
+            )
+            callee = graph.functions[call.args[0]] if op_name(call) == "call_tir" else None
+            is_closed = {*sizes_in([call, var.ty, callee])} <= {*formulas_in(tuple(forms))}
+            self._compiled[key] = _compiled(module, is_closed, calls.is_tensor(var))
+        return self._compiled[key]
+
+
+def _compiled(module: tvm.IRModule, is_closed: bool, is_single: bool) -> _Step:
+    """If it `is_closed`, the operands' shapes tell every size that it needs."""
+    for_all = run_unscheduled(module) if is_closed else None
+    for_one = cache(lambda sizes: run_unscheduled(at_sizes(module, dict(sizes))))
+
+    def step(sizes: Sizes, operands: Sequence[Array]) -> Any:
+        results = (for_all or for_one(sizes))(operands)
+        return results[0] if is_single else results
+
+    return step

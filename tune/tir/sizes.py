@@ -97,7 +97,8 @@ def sizes_in(root: Any) -> list[Size]:
 
 def is_of_sizes(expr: Expr) -> bool:
     """Tell whether a scalar depends on nothing but the sizes."""
-    return all(size_named(each.name) for each in nodes(expr, tvm.ir.Var))
+    read = [expr] if isinstance(expr, tvm.ir.Var) else nodes(expr, tvm.ir.Var)
+    return all(each.name in _FORMULAS for each in read)
 
 
 def lengths(shape: Sequence[Expr]) -> Shape:
@@ -146,11 +147,11 @@ def with_plain_buffers(function: tirx.PrimFunc) -> tirx.PrimFunc:
 
 def formula(expr: Expr) -> Whole:
     """Return the int or the Size that an expression of the sizes equals at every point."""
-    region, kind, dtype = current(), type(expr), str(expr.ty.dtype)
-    if kind is tirx.IntImm:
+    if isinstance(expr, tirx.IntImm):
         return expr.value
     if isinstance(expr, tvm.ir.Var):
         return _FORMULAS[expr.name]
+    region, kind, dtype = current(), type(expr), str(expr.ty.dtype)
     if dtype == "bool":
         return int(_holds(expr))
     if branches := branches_of(expr):
