@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import fx
-from torch.utils import _pytree as pytree
 
 from fusetune.core.errors import data_dependent
 from fusetune.core.provenance import joined_names
@@ -63,18 +62,11 @@ class Walk:
             self._values[node] = self._symbols.number(node)
         return self._values[node]
 
-    def _arguments(self, node: fx.Node, value: Callable[[fx.Node], Any]) -> Any:
-        def given(each: Any) -> Any:
-            return value(each) if isinstance(each, fx.Node) else self._symbols.number(each)
-
-        return fx.node.map_aggregate((node.args, node.kwargs), given)
-
     def _is_known(self, node: fx.Node) -> bool:
         """Tell whether torch can compute it now."""
         if not self._variable.isdisjoint(node.all_input_nodes):
             return False
-        operands = pytree.tree_leaves(self._arguments(node, self._value))
-        return not any(isinstance(each, Size | Tensor) for each in operands)
+        return not any(isinstance(self._value(n), Size | Tensor) for n in node.all_input_nodes)
 
     def lifted(self, node: fx.Node) -> Any:
         value = self._value(node)
@@ -113,14 +105,15 @@ class Walk:
         return is_empty
 
     def _in_torch(self, node: fx.Node) -> Any:
-        args, kwargs = self._arguments(node, self._value)
+        args, kwargs = fx.map_arg((node.args, node.kwargs), self._value)
         with torch.no_grad():
             value = node.target(*args, **kwargs)  # type: ignore[operator]
         is_blank = getattr(node.target, "__name__", "").startswith(("empty", "new_empty"))
         return value.zero_() if is_blank else value
 
     def _convert(self, node: fx.Node) -> Any:
-        args, kwargs = self._arguments(node, self.lifted)
+        lifted: Any = fx.map_arg((node.args, node.kwargs), self.lifted)
+        args, kwargs = lifted
         args = self._with_weights_items(node, args)
         if can_jump(node):
             read_by_a_jump(args)
@@ -180,7 +173,7 @@ class Walk:
         first = first[0] if isinstance(first, list | tuple) and first else first
         if not isinstance(first, torch.Tensor):
             return None
-        operands = fx.node.map_aggregate(node.args, _stand_in)
+        operands = fx.map_arg(node.args, _stand_in)
         used = {
             user.args[1] for user in node.users if user.target is operator.getitem and user.users
         }
@@ -188,7 +181,7 @@ class Walk:
         return Node(shape, dtype, tuple(operands), used, self._symbols.number)
 
 
-def _stand_in(operand: Any) -> Any:
+def _stand_in(operand: fx.Node) -> Any:
     """torch would fix a symbol at its traced value, if it were asked anything about it."""
-    fake = operand.meta.get("val") if isinstance(operand, fx.Node) else operand
+    fake = operand.meta.get("val")
     return fake.node.pytype(1) if isinstance(fake, SYMBOLIC) else fake

@@ -42,6 +42,19 @@ def strided(rng):
     )
 
 
+def resized(rng):
+    count = rng.choice([rng.randint(2, 9), "(n + 2) // 3", "2 * n", "n + 3"])
+    extent = rng.choice([f"size={count}", f"scale_factor={rng.choice([1.3, 1.5, 2.0, 2.6])}"])
+    return rng.choice(
+        [
+            f"f.adaptive_{rng.choice(['avg', 'max'])}_pool1d(x, {count})",
+            f"f.interpolate(x, {extent}, mode='{rng.choice(['nearest', 'nearest-exact'])}')",
+            f"f.interpolate(x, {extent}, mode='linear', align_corners={rng.random() < 0.5})",
+            f"f.interpolate(x[None], (m, {count}), mode='bicubic')[0]",
+        ]
+    )
+
+
 def fraction(rng):
     share, divisor = rng.choice([0.66, 0.45, 0.29, 0.5, 160 / 441]), rng.randint(2, 7)
     length = rng.choice(
@@ -75,7 +88,9 @@ def branch(rng):
 def drawn(seed):
     """Return the lines of a model, and its ranges. In each line, x has the shape (2, m, n)."""
     rng = random.Random(seed)
-    kinds = rng.choices([sliced, padded, strided, fraction, scalar, branch], k=rng.randint(1, 3))
+    kinds = rng.choices(
+        [sliced, padded, strided, resized, fraction, scalar, branch], k=rng.randint(1, 3)
+    )
     low = rng.choice([1, 1, 2, 7])
     ranges = {"n": range(low, low + rng.choice([15, 31, 47, 58]) + 1)}
     ranges |= {"m": range(1, 6)} if rng.random() < 0.25 else {}

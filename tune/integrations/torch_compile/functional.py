@@ -18,6 +18,7 @@ from torch._decomp import decomposition_table
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils import _pytree as pytree
 
+from fusetune.frontends.torch.size_expressions import SYMBOLIC
 from fusetune.frontends.torch.translate import decompositions
 from fusetune.integrations.torch_compile import encoders
 from fusetune.integrations.torch_compile.dispatch import QuietMode, out_of_place, written_arguments
@@ -126,8 +127,16 @@ class FunctionalGraph(QuietMode):
         return fake
 
     def _emit(self, op: Any, fake: Any, /, *args: Any, **kwargs: Any) -> fx.Node:
-        node = self.graph.call_function(op, args, kwargs)
+        node = self.graph.call_function(
+            op, *pytree.tree_map_only(SYMBOLIC, self._number, (args, kwargs))
+        )
         node.meta["val"] = fake
+        return node
+
+    def _number(self, symbolic: Any) -> fx.Node:
+        """The frontend reads only its expression."""
+        node = self.graph.placeholder("number")
+        node.meta["val"] = symbolic
         return node
 
     def _note_views(self, op: Any, args: Any, kwargs: Any, result: Any) -> Any:
