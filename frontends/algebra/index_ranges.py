@@ -116,7 +116,7 @@ def _operand_ranges(
             return [(operand, (max(highest - high + 1, 0), lowest - low + 1))]
         return [(operand, (low + highest, high + lowest))]
     if op in ("sum", "cumsum"):
-        return [(args[0], (0, high // most(prod(shape_of(args[0]))) + 1))]
+        return [(args[0], (min(low, 1), high // most(prod(shape_of(args[0]))) + 1))]
     if op == "concat":
         args = list(args[0].fields)
     return [(each, (low, high)) for each in (args[:1] if op == "take" else args)]

@@ -105,7 +105,8 @@ def _range(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) 
     if start.is_float:
         first, last = [each.astype("float64").reshape([]) for each in (start, limit)]
         count = maximum(integer(el.ceil((last - first) / step), "range"), 0)
-        return (first + iota(count, "float64") * step).astype(start.dtype)
+        values: Tensor = first + iota(count, "float64") * step
+        return values.astype(start.dtype)
     (first,), (last,) = entries(start), entries(limit)
     span = last - first if step > 0 else first - last
     length = settled(span if abs(step) == 1 else el.floor_divide(span + (abs(step) - 1), abs(step)))

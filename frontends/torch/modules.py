@@ -41,7 +41,8 @@ from fusetune.frontends.torch.evaluation import (
 )
 from fusetune.frontends.torch.outputs import named_outputs
 from fusetune.frontends.torch.recurrent import refuse_ranged_steps
-from fusetune.frontends.torch.traces import KeepingSymbols, Trace, Traces, symbolic_axes
+from fusetune.frontends.torch.respelling import KeepingSymbols
+from fusetune.frontends.torch.traces import Trace, Traces, symbolic_axes
 from fusetune.frontends.torch.translate import WRAPPED, decompose, translate
 
 _OUTPUTS = "fusetune.outputs"

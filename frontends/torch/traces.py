@@ -16,7 +16,6 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 import torch
 from torch.export import Dim
-from torch.overrides import TorchFunctionMode
 
 from fusetune.core.arrays import Array
 from fusetune.core.errors import FusetuneError
@@ -39,32 +38,6 @@ def symbolic_axes(sizing: Sizing) -> Any:
     ranged = {each.name for each in sizing.box if sizing.sizes[each.name] > 1}
     shapes = (enumerate(each.shape or ()) for each in sizing.declared)
     return (tuple({axis: Dim.AUTO for axis, n in shape if n in ranged} for shape in shapes),)
-
-
-def _max_pool1d(*args: Any, return_indices: bool = False, **options: Any) -> Any:
-    return torch.nn.functional.max_pool1d_with_indices(*args, **options)[0]
-
-
-def _take_along_dim(input: torch.Tensor, indices: torch.Tensor, dim: int | None = None) -> Any:
-    if dim is None:
-        return input.flatten().gather(0, indices.flatten())
-    x, places = input.movedim(dim, -1), indices.movedim(dim, -1)
-    rows = torch.broadcast_shapes(x.shape[:-1], places.shape[:-1])
-    places = torch.where(places < 0, places + x.shape[-1], places)
-    return x.expand(*rows, -1).gather(-1, places.expand(*rows, -1)).movedim(-1, dim)
-
-
-_KEEPING: dict[str, Callable[..., Any]] = {
-    "max_pool1d": _max_pool1d,
-    "take_along_dim": _take_along_dim,
-}
-
-
-class KeepingSymbols(TorchFunctionMode):
-    """Spells in another way the functions that would turn a symbolic length into an integer."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _KEEPING.get(getattr(func, "__name__", ""), func)(*args, **kwargs or {})
 
 
 class Trace(Generic[P]):
