@@ -10,9 +10,10 @@ from typing import Protocol
 import tvm
 
 from fusetune.core.arrays import Array
-from fusetune.core.manifest import Decoder, TensorSpec
 from fusetune.core.quantization import Quantization
+from fusetune.core.signature import TensorSpec
 from fusetune.core.size import at
+from fusetune.formats.manifest import Decoder
 from fusetune.frontends.algebra.graph import Traced
 from fusetune.frontends.sizes import Sizing
 from fusetune.frontends.steering import SteeredReference

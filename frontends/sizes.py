@@ -12,8 +12,8 @@ from typing import Any
 
 from fusetune.core.arrays import Array, is_float
 from fusetune.core.errors import FusetuneError, UsageError
-from fusetune.core.manifest import TensorSpec
 from fusetune.core.nested import Keys, is_nested
+from fusetune.core.signature import TensorSpec
 from fusetune.core.size import Range, is_inside, region_of
 from fusetune.frontends.inputs import Given, InputHint
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from fusetune.core.arrays import FLOATS, random_array
 from fusetune.core.errors import FusetuneError, summarize
-from fusetune.core.manifest import TensorSpec
 from fusetune.core.region import Box, Unproved, refusal
+from fusetune.core.signature import TensorSpec
 from fusetune.core.size import Range, spelled_sizes
 from fusetune.frontends.model import Model, Reference
 from fusetune.frontends.sizes import Sizing

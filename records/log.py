@@ -18,10 +18,10 @@ from typing import Any, BinaryIO
 
 import orjson
 
-from fusetune.core.cache import cache_folder
 from fusetune.core.errors import FusetuneError
 from fusetune.records.lines import GZIP, read_lines
 from fusetune.records.record import ForeignRecordError, NewerRecordError, Record
+from fusetune.system.cache import cache_folder
 
 SHIPPED = Path(__file__).with_name("data")
 _SKIPS_SHOWN = 5

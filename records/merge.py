@@ -9,10 +9,10 @@ from pathlib import Path
 import orjson
 
 from fusetune.core.errors import FusetuneError
-from fusetune.core.files import check_writable, replacing
 from fusetune.records.index import UNUSABLE, RecordIndex, last_verdict, rank, schedule_key
 from fusetune.records.log import Entry, check_is_log, locked, log_files, read_logs, usable_entries
 from fusetune.records.record import Record
+from fusetune.system.files import check_writable, replacing
 
 _PLACED = ("format", "workload", "device", "versions")
 """The reader finds a record by its first field, and parses its last three only once."""

@@ -11,8 +11,8 @@ from datetime import UTC, datetime
 from typing import Any, TypeVar, get_args
 
 from fusetune.core.device import Device, device_from_json
-from fusetune.core.versions import versions
 from fusetune.core.workload import Workload
+from fusetune.system.versions import versions
 
 T = TypeVar("T")
 

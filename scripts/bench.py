@@ -4,7 +4,7 @@
     python scripts/bench.py --target cuda
     python scripts/bench.py resnet50 --target cuda --precision fp16,bf16 --batch 1,8,32
     python scripts/bench.py --families --budget 10s
-    python scripts/bench.py scripts/architectures.py:wide_mlp --quantize int8
+    python scripts/bench.py scripts/models/architectures.py:wide_mlp --quantize int8
     python scripts/bench.py resnet50 --precision int8 --calibration samples.npz
     python scripts/bench.py resnet50 --dim batch=1..32 --at batch=1 --at batch=8 --fixed
     python scripts/bench.py hf:distilbert/distilbert-base-uncased --dim batch=1..32 \\
@@ -46,10 +46,10 @@ from typing import Any
 import numpy as np
 
 from fusetune.core.errors import FusetuneError
-from fusetune.core.manifest import open_checked
 from fusetune.core.precision import FULL, PRECISIONS
 from fusetune.core.quantization import SCHEMES
 from fusetune.core.size import Range
+from fusetune.formats.manifest import open_checked
 from fusetune.frontends import builtin
 from fusetune.frontends.inputs import parse_dims
 from fusetune.frontends.resolve import model_name

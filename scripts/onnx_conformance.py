@@ -28,8 +28,8 @@ from onnx.reference import ReferenceEvaluator
 
 import fusetune
 from fusetune.core.arrays import Array
-from fusetune.core.host import physical_cores
 from fusetune.frontends.onnx.reference import OnnxReference
+from fusetune.system.host import physical_cores
 from harness.stretching import ENDS, Stretched, stretched
 
 COMMON = """

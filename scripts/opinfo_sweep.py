@@ -28,7 +28,7 @@ from typing import Any
 import torch
 
 import fusetune
-from fusetune.core.host import physical_cores
+from fusetune.system.host import physical_cores
 from harness.opinfo_cases import (
     FIXED,
     KINDS,

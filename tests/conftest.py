@@ -4,8 +4,8 @@ import os
 import pytest
 import torch
 
-from fusetune.core import driver
 from fusetune.measure.fresh_process import run_here
+from fusetune.system import driver
 
 # TVM's idle threads would otherwise spin for 0.3 s after a call, on the other worker's core.
 os.environ.setdefault("TVM_THREAD_POOL_SPIN_COUNT", "3000")

@@ -10,8 +10,8 @@ import pytest
 import tvm
 import tvm_ffi
 
-from fusetune.core import driver
 from fusetune.runtime.cuda_context import start_cuda
+from fusetune.system import driver
 
 GLOBAL, THREAD_LOCAL, RELAXED = range(3)
 is_emulated = "EMULATOR_FOLDER" in os.environ

@@ -8,7 +8,7 @@ from tvm.tirx.script import builder as tir
 
 from fusetune.core.families import Elementwise, Generic, Rows
 from fusetune.schedules.cpu import loops
-from fusetune.schedules.cpu.matmul import Matmul
+from fusetune.schedules.cpu.templates.matmul import Matmul
 from fusetune.schedules.cuda import threads
 from fusetune.schedules.statements import define, parameter
 from fusetune.schedules.template import Estimate, Launch, Space, Template

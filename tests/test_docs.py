@@ -12,11 +12,11 @@ from networks import Function, assert_close, fused, tasks_of
 import fusetune
 from fusetune.core.device import GPU_ARCHITECTURES
 from fusetune.core.families import FAMILIES
-from fusetune.core.installation import pinned_tvm
 from fusetune.core.workload import Workload
 from fusetune.fusion.options import FUSIONS
 from fusetune.measure.cases import make_case
 from fusetune.schedules.registry import TEMPLATES, families_on
+from fusetune.system.installation import pinned_tvm
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -11,9 +11,9 @@ import tvm
 from tvm import relax, te, tirx
 
 from fusetune.core.arrays import CODES, Array, stored_dtype
-from fusetune.core.manifest import Check, TensorSpec
 from fusetune.core.provenance import Provenance
 from fusetune.core.region import Region, are_fixed, current
+from fusetune.core.signature import Check, TensorSpec
 from fusetune.core.state import State
 from fusetune.frontends.algebra.halves import round_before_jumps
 from fusetune.frontends.algebra.index_ranges import example_ranges, settle_inputs

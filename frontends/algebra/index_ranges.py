@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import tvm
 
-from fusetune.core.manifest import TensorSpec
 from fusetune.core.region import are_fixed
+from fusetune.core.signature import TensorSpec
 from fusetune.core.size import least, most
 from fusetune.frontends.algebra.live import op_name
 from fusetune.frontends.algebra.tensor import Requirement

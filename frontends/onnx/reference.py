@@ -15,8 +15,8 @@ import onnxruntime
 from onnx.reference import ReferenceEvaluator
 
 from fusetune.core.arrays import Array
+from fusetune.frontends.onnx.converters.node import dtype_name
 from fusetune.frontends.onnx.definitions import SideBySide
-from fusetune.frontends.onnx.node import dtype_name
 from fusetune.frontends.onnx.qdq_form import in_qdq_form, is_defined
 from fusetune.frontends.onnx.runnable import HALVES, runnable
 from fusetune.frontends.onnx.stretches import Run, Stretches

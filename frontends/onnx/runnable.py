@@ -14,7 +14,7 @@ import onnx
 import onnx.inliner
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from fusetune.frontends.onnx.node import dtype_name
+from fusetune.frontends.onnx.converters.node import dtype_name
 from fusetune.frontends.onnx.order import (
     bodies,
     graphs,

@@ -14,8 +14,8 @@ from fusetune.core.errors import FusetuneError
 from fusetune.frontends.algebra.graph import trace_graph
 from fusetune.frontends.inputs import Given
 from fusetune.frontends.model import Model
+from fusetune.frontends.onnx.converters.node import dtype_name
 from fusetune.frontends.onnx.exact import run_in_float64
-from fusetune.frontends.onnx.node import dtype_name
 from fusetune.frontends.onnx.qdq_form import in_qdq_form
 from fusetune.frontends.onnx.reference import OnnxReference
 from fusetune.frontends.onnx.translate import check_operators, opset_of, translate

@@ -11,8 +11,8 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
 from fusetune.core.arrays import Array
 from fusetune.frontends.algebra.tensor import Tensor
+from fusetune.frontends.onnx.converters.quantized import spread
 from fusetune.frontends.onnx.order import reads
-from fusetune.frontends.onnx.quantized import spread
 from fusetune.frontends.onnx.stand_ins import attributes_of
 from fusetune.frontends.steering import Rounding, Steer
 

@@ -17,14 +17,14 @@ from onnx import GraphProto, NodeProto, helper
 from fusetune.core.arrays import CODES
 from fusetune.core.errors import FusetuneError, unsupported_operators
 from fusetune.core.region import are_fixed
-from fusetune.frontends.algebra.codes import encoded
 from fusetune.frontends.algebra.converters import convert
 from fusetune.frontends.algebra.halves import HALVES, read_by_a_jump
+from fusetune.frontends.algebra.layers.codes import encoded
 from fusetune.frontends.algebra.live_shapes import matched
 from fusetune.frontends.algebra.symbols import settled
 from fusetune.frontends.algebra.tensor import Tensor
 from fusetune.frontends.algebra.trace import CURRENT, translating
-from fusetune.frontends.onnx import (
+from fusetune.frontends.onnx.converters import (
     arithmetic,
     control,
     extents,
@@ -39,7 +39,13 @@ from fusetune.frontends.onnx import (
     selection,
     signals,
 )
-from fusetune.frontends.onnx.node import Node, constant, dtype_name, initializer, with_weights
+from fusetune.frontends.onnx.converters.node import (
+    Node,
+    constant,
+    dtype_name,
+    initializer,
+    with_weights,
+)
 from fusetune.frontends.onnx.order import in_order, model_nodes, node_label
 from fusetune.frontends.onnx.precision import can_jump, computed, source_dtype, typed_like
 from fusetune.frontends.onnx.scope import OLDEST_OPSET, Scope, operator_of, schema_of, tensor_type

@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from fusetune.frontends.algebra import activations as act
 from fusetune.frontends.algebra import elementwise as el
-from fusetune.frontends.algebra import norms, pools, resampling
 from fusetune.frontends.algebra.converters import Converter
-from fusetune.frontends.algebra.convolutions import convolve, convolve_transposed, lengthened
+from fusetune.frontends.algebra.layers import activations as act
+from fusetune.frontends.algebra.layers import norms, pools, resampling
+from fusetune.frontends.algebra.layers.convolutions import convolve, convolve_transposed, lengthened
+from fusetune.frontends.algebra.layers.windows import make_windows
 from fusetune.frontends.algebra.products import matmul
 from fusetune.frontends.algebra.reductions import softmax
 from fusetune.frontends.algebra.shapes import along, pad
 from fusetune.frontends.algebra.symbols import ratio
 from fusetune.frontends.algebra.tensor import Tensor, integer
-from fusetune.frontends.algebra.windows import make_windows
 
 Sizes = Sequence[int] | None
 

@@ -13,8 +13,9 @@ from typing import Any, BinaryIO
 import numpy as np
 import safetensors.numpy
 
-from fusetune.core.arrays import Array, read_npz
+from fusetune.core.arrays import Array
 from fusetune.core.errors import FusetuneError, summarize
+from fusetune.formats.npz import read_npz
 from fusetune.frontends.file_kinds import kind_of
 
 _LIST_MAGIC, _TENSOR_MAGIC = 0xF7E58D4F05049CB7, 0xDD5E40F096B4A13F

@@ -15,16 +15,17 @@ from tvm import relax, te, tirx
 
 from fusetune.core.arrays import Array, from_torch
 from fusetune.core.errors import FusetuneError, UsageError
-from fusetune.core.generation import Generation
-from fusetune.core.manifest import Decoder, TensorSpec
 from fusetune.core.matrix import Matrix, Rounded
 from fusetune.core.provenance import Provenance
 from fusetune.core.quantization import Quantization
 from fusetune.core.region import Region
+from fusetune.core.signature import TensorSpec
 from fusetune.core.size import Range
 from fusetune.core.state import State
-from fusetune.core.tokenizer import pack_tokenizer
 from fusetune.core.words import FORMS
+from fusetune.formats.generation import Generation
+from fusetune.formats.manifest import Decoder
+from fusetune.formats.tokenizer import pack_tokenizer
 from fusetune.frontends.algebra.graph import new_state, set_state, trace_graph
 from fusetune.frontends.algebra.indexing import require
 from fusetune.frontends.algebra.tensor import Tensor, emit_kernel

@@ -19,12 +19,12 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fusetune.core.arrays import Array, from_torch, to_torch
-from fusetune.core.manifest import TensorSpec
+from fusetune.core.signature import TensorSpec
 from fusetune.frontends.model import Compute, Model
 from fusetune.frontends.steering import Rounding, Steer
 from fusetune.frontends.torch.attributes import storage_of
-from fusetune.frontends.torch.node import constant
-from fusetune.frontends.torch.quantized import kind_of, parameters
+from fusetune.frontends.torch.converters.node import constant
+from fusetune.frontends.torch.converters.quantized import kind_of, parameters
 
 
 @contextmanager

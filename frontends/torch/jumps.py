@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusetune.frontends.torch.operators import names_of
+from fusetune.frontends.torch.converters.operators import names_of
 
 _JUMPS = {
     *("sign", "sgn", "copysign", "angle", "floor", "ceil", "round", "trunc", "frac", "frexp"),

@@ -28,8 +28,8 @@ from fusetune.frontends.model import Compute, Model, NamedReference
 from fusetune.frontends.regions import over_regions
 from fusetune.frontends.sizes import Declared, Sizing, fix_sizes
 from fusetune.frontends.torch.buffers import with_own_buffers
+from fusetune.frontends.torch.converters.node import dtype_name
 from fusetune.frontends.torch.evaluation import completed, run_in_float32, settling_ties, silenced
-from fusetune.frontends.torch.node import dtype_name
 from fusetune.frontends.torch.outputs import named_outputs
 from fusetune.frontends.torch.translate import decompose, input_nodes, translate
 

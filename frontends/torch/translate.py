@@ -19,17 +19,17 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from fusetune.core.arrays import DTYPES, from_torch
 from fusetune.core.errors import FusetuneError, data_dependent, summarize, unsupported_operators
-from fusetune.core.manifest import TensorSpec
+from fusetune.core.signature import TensorSpec
 from fusetune.core.state import State
 from fusetune.frontends.algebra.graph import new_state, set_state
 from fusetune.frontends.algebra.tensor import Tensor
 from fusetune.frontends.algebra.trace import CURRENT, translating
 from fusetune.frontends.torch.buffers import changed_buffers
+from fusetune.frontends.torch.converters.node import dtype_name
+from fusetune.frontends.torch.converters.operators import converter_of, is_a_check, is_complex
+from fusetune.frontends.torch.converters.operators import decompositions as decompositions
 from fusetune.frontends.torch.in_place import with_strides_kept
 from fusetune.frontends.torch.jumps import watched_for_overflow
-from fusetune.frontends.torch.node import dtype_name
-from fusetune.frontends.torch.operators import converter_of, is_a_check, is_complex
-from fusetune.frontends.torch.operators import decompositions as decompositions
 from fusetune.frontends.torch.walk import Walk
 
 WRAPPED = "wrapped"

@@ -19,11 +19,17 @@ from fusetune.frontends.algebra.elementwise import widened
 from fusetune.frontends.algebra.halves import read_by_a_jump, stored_as
 from fusetune.frontends.algebra.tensor import Tensor
 from fusetune.frontends.algebra.trace import CURRENT
+from fusetune.frontends.torch.converters.node import (
+    Complex,
+    Node,
+    computed_in,
+    constant,
+    dtype_name,
+)
+from fusetune.frontends.torch.converters.operators import converter_of, names_of
+from fusetune.frontends.torch.converters.quantized import kind_of
+from fusetune.frontends.torch.converters.scalars import TAKEN_BY, Symbols
 from fusetune.frontends.torch.jumps import can_jump, with_rounded_numbers
-from fusetune.frontends.torch.node import Complex, Node, computed_in, constant, dtype_name
-from fusetune.frontends.torch.operators import converter_of, names_of
-from fusetune.frontends.torch.quantized import kind_of
-from fusetune.frontends.torch.scalars import TAKEN_BY, Symbols
 from fusetune.frontends.torch.size_expressions import SYMBOLIC
 
 # These say where a result is stored, and `dtype` is read from the result.

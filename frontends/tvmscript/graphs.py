@@ -10,9 +10,9 @@ from tvm import relax
 
 from fusetune.core.errors import data_dependent
 from fusetune.frontends.algebra import indexing
+from fusetune.frontends.algebra.algorithms.ordering import top_k
+from fusetune.frontends.algebra.algorithms.scans import scan
 from fusetune.frontends.algebra.literals import judged
-from fusetune.frontends.algebra.ordering import top_k
-from fusetune.frontends.algebra.scans import scan
 from fusetune.frontends.algebra.tensor import Tensor, emit, emit_several
 from fusetune.frontends.algebra.trace import translating
 from fusetune.frontends.tvmscript.lift import apply_function, specialized

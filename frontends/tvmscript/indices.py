@@ -16,8 +16,8 @@ from fusetune.core.arrays import Array
 from fusetune.core.region import Whole, is_within
 from fusetune.core.size import magnitude
 from fusetune.frontends.algebra.indexing import look_up
+from fusetune.frontends.algebra.layers.strides import strided
 from fusetune.frontends.algebra.shapes import flip
-from fusetune.frontends.algebra.strides import strided
 from fusetune.frontends.algebra.tensor import Tensor
 from fusetune.frontends.tvmscript.statements import Expr, OpaqueError
 from fusetune.tir.sizes import formula, is_of_sizes

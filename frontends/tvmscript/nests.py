@@ -15,13 +15,13 @@ from tvm import tirx
 from fusetune.core.arrays import Array
 from fusetune.core.region import are_fixed, maximum, minimum
 from fusetune.frontends.algebra import elementwise as el
-from fusetune.frontends.algebra.activations import relu
-from fusetune.frontends.algebra.convolutions import convolve
 from fusetune.frontends.algebra.indexing import positions
+from fusetune.frontends.algebra.layers.activations import relu
+from fusetune.frontends.algebra.layers.convolutions import convolve
+from fusetune.frontends.algebra.layers.windows import Window
 from fusetune.frontends.algebra.products import Labelled, arranged, contract
 from fusetune.frontends.algebra.shapes import pad
 from fusetune.frontends.algebra.tensor import Tensor
-from fusetune.frontends.algebra.windows import Window
 from fusetune.frontends.tvmscript.indices import Affine, Index, Listed
 from fusetune.frontends.tvmscript.statements import Expr, OpaqueError, Store, loads, variables
 from fusetune.tir.search import branches_of, callee_of

@@ -11,8 +11,8 @@ from tvm import relax, tirx
 
 from fusetune.core.arrays import DTYPES
 from fusetune.core.errors import FusetuneError
-from fusetune.core.manifest import TensorSpec
 from fusetune.core.region import Region
+from fusetune.core.signature import TensorSpec
 from fusetune.frontends.algebra.graph import trace_graph
 from fusetune.frontends.algebra.tensor import Tensor
 from fusetune.frontends.algebra.trace import translating

@@ -1,1 +1,1 @@
-"""Templates for processors with vector registers."""
+"""The parts from which templates/ makes kernels for processors with vector registers."""

@@ -1,1 +1,1 @@
-"""Templates for NVIDIA GPUs. Each writes the program of one thread, barriers included."""
+"""The parts from which templates/ makes kernels for NVIDIA GPUs, as the program of one thread."""

@@ -10,11 +10,11 @@ import numpy as np
 import tvm_ffi
 
 from fusetune.backends.registry import backend_for
-from fusetune.core import host
 from fusetune.core.arrays import aligned
 from fusetune.runtime.threads import use_threads
 from fusetune.schedules.cpu import loops
 from fusetune.schedules.statements import define, parameter
+from fusetune.system import host
 
 _STEPS, _CHAINS = 5_000_000, 12
 _READ_FLOATS, _STREAMS, _AHEAD = 1 << 26, 4, 256

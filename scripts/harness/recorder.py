@@ -21,8 +21,6 @@ import numpy as np
 import fusetune
 from fusetune.backends.cuda.nvrtc import compile_cuda
 from fusetune.backends.registry import backend_for
-from fusetune.core.driver import NoGpuError
-from fusetune.core.scratch import scratch_folder
 from fusetune.pipeline.options import BuildOptions
 from fusetune.pipeline.progress import Reporter
 from fusetune.pipeline.request import make_request
@@ -30,6 +28,8 @@ from fusetune.pipeline.setting import prepare
 from fusetune.pipeline.stages import import_and_fuse
 from fusetune.schedules.template import Schedule
 from fusetune.search.task import Task, make_tasks
+from fusetune.system.driver import NoGpuError
+from fusetune.system.scratch import scratch_folder
 from models import every_template
 
 _CPU = {"target": "cpu:avx2", "threads": 2}
@@ -76,7 +76,7 @@ def record(name: str, case: Case, folder: Path) -> None:
         # and must not run.
         with (
             mock.patch("fusetune.backends.cuda.toolchain.Toolchain.fatbin", return_value=b""),
-            mock.patch("fusetune.core.driver.local_gpu", side_effect=NoGpuError("it is hidden")),
+            mock.patch("fusetune.system.driver.local_gpu", side_effect=NoGpuError("it is hidden")),
         ):
             module = fusetune.build(case.model, case.examples, output=scratch / "m.so", **options)
         compile_cuda.cache_clear()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fusetune.core.arrays import Array
-from fusetune.core.manifest import Variant
+from fusetune.formats.manifest import Variant
 from fusetune.frontends import builtin
 from fusetune.frontends.python_source import load_attribute
 from fusetune.frontends.torch.hugging_face import fixed_arguments, load_pretrained

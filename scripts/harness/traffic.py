@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from fusetune.core.arrays import Array, random_array
-from fusetune.core.manifest import Variant
 from fusetune.core.size import Range
+from fusetune.formats.manifest import Variant
 from fusetune.runtime.picker import specs_at
 from harness.engines import PEERS, Call, Inputs, Subject
 from harness.turns import outputs_of, relative_error, taking_turns

@@ -1,6 +1,6 @@
 """Networks beyond the built-in ones, with seeded random weights, for scripts/bench.py.
 
-python scripts/bench.py scripts/architectures.py:convnext
+python scripts/bench.py scripts/models/architectures.py:convnext
 """
 
 from collections.abc import Iterator
@@ -12,7 +12,6 @@ import transformers
 from torch import Tensor, nn
 
 from fusetune.frontends.builtin.weights import randomize
-from models.image_networks import Denoiser, Detector
 
 Example = tuple[nn.Module, tuple[Tensor, ...]]
 
@@ -66,18 +65,6 @@ def detr() -> Example:
     """DETR with a ResNet-50, on 480×480."""
     config = transformers.DetrConfig(backbone_config=transformers.ResNetConfig(out_indices=[4]))
     return _example(transformers.DetrForObjectDetection(config), 1, 3, 480, 480)
-
-
-def detector() -> Example:
-    """About the size of YOLOv8n, on 640×640."""
-    return _example(Detector(), 1, 3, 640, 640)
-
-
-@_seeded()
-def denoiser() -> Example:
-    """One step on a latent image of 64×64."""
-    network, (image,) = _example(Denoiser(), 1, 4, 64, 64)
-    return network, (image, torch.linspace(-1, 1, 64)[None])
 
 
 def _twice(inputs: int, outputs: int) -> nn.Module:

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as f
 
+from fusetune.frontends.builtin.weights import randomize
+
 
 def _unit(inputs: int, outputs: int, size: int = 3, stride: int = 1) -> nn.Module:
     convolution = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
@@ -120,3 +122,17 @@ class Denoiser(nn.Module):
             x = block(torch.cat([f.interpolate(x, scale_factor=2), skips.pop()], 1), time)
         noise: Tensor = self.last(x)
         return noise
+
+
+def detector() -> tuple[nn.Module, tuple[Tensor, ...]]:
+    """About the size of YOLOv8n, on 640×640."""
+    torch.manual_seed(0)
+    randomize(network := Detector())
+    return network.eval(), (torch.randn(1, 3, 640, 640),)
+
+
+def denoiser() -> tuple[nn.Module, tuple[Tensor, ...]]:
+    """One step on a latent image of 64×64."""
+    torch.manual_seed(0)
+    randomize(network := Denoiser())
+    return network.eval(), (torch.randn(1, 4, 64, 64), torch.linspace(-1, 1, 64)[None])

@@ -20,7 +20,8 @@ import numpy as np
 import onnx
 from onnxruntime import quantization
 
-from fusetune.core.arrays import Array, random_array, read_npz
+from fusetune.core.arrays import Array, random_array
+from fusetune.formats.npz import read_npz
 from fusetune.frontends.inputs import Given
 from fusetune.frontends.resolve import import_model
 

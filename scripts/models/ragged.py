@@ -1,6 +1,6 @@
 """Layers that tiles divide, each beside a near twin that no tile divides. Compare their GFLOP/s:
 
-python scripts/tune.py scripts/ragged.py:layers --threads 1 --budget 45s --no-fuse grouping
+python scripts/tune.py scripts/models/ragged.py:layers --threads 1 --budget 45s --no-fuse grouping
 """
 
 import torch

@@ -1,6 +1,6 @@
 """Measures the memory's bandwidth, and beside it kernels that do little but move bytes.
 
-    python scripts/bandwidth.py --threads 1 2
+    python scripts/study.py bandwidth --threads 1 2
 
 A kernel's bytes are those of its input and its output, each counted once, and it has no search. It
 takes turns with a loop that only reads, since the speed of a shared machine drifts.

@@ -1,6 +1,6 @@
 """Times what a builder does for random GPU candidates: emit, lower, NVRTC and link.
 
-    python scripts/compile_times.py resnet50 bert_mini --target cuda:sm_90
+    python scripts/study.py compile_times resnet50 bert_mini --target cuda:sm_90
 
 It needs no GPU.
 """

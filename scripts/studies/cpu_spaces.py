@@ -1,6 +1,6 @@
 """Times every schedule of a few layers, and counts the trials that reach 95% of the best speed.
 
-    python scripts/cpu_spaces.py --log spaces.jsonl
+    python scripts/study.py cpu_spaces --log spaces.jsonl
 
 None of the layers is in the shipped records. What the log has already is not timed again.
 """

@@ -1,7 +1,7 @@
 """Measures a Llama as a decoder beside llama.cpp, with the same bits a weight.
 
-    python scripts/decoding.py speed --llama-cpp build/bin --threads 2 --budget 1m
-    python scripts/decoding.py perplexity --llama-cpp build/bin
+    python scripts/study.py decoding speed --llama-cpp build/bin --threads 2 --budget 1m
+    python scripts/study.py decoding perplexity --llama-cpp build/bin
 
 Build llama.cpp for this processor (GGML_NATIVE): a packaged one may use only SSE3. Modules and
 GGUF files are kept in --folder, and used again.

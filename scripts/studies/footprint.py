@@ -1,7 +1,7 @@
 """Measures what a module costs beside its arithmetic: calls, loading and memory.
 
-    python scripts/footprint.py resnet50
-    python scripts/footprint.py resnet50 --dim batch=1..32
+    python scripts/study.py footprint resnet50
+    python scripts/study.py footprint resnet50 --dim batch=1..32
 
 Each figure comes from a new process that imports only the engine. Memory is resident memory.
 """

@@ -1,7 +1,7 @@
 """Times the host's work for a warm call of a GPU module, on a driver that does nothing.
 
     fusetune build bert_mini --target cuda:sm_80 -o bert_mini.so
-    python tests/emulator/run.py --idle python scripts/gpu_call.py bert_mini.so
+    python tests/emulator/run.py --idle python scripts/study.py gpu_call bert_mini.so
 
 The inputs are TVM's tensors on the GPU, and each call's outputs are dropped at the next.
 """

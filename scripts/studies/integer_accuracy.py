@@ -1,6 +1,6 @@
 """Compares `--precision int8` with ONNX Runtime's own quantiser, on samples that neither has seen.
 
-    python scripts/studies/integer_accuracy.py model.onnx quantized.onnx calibration.npz test.npz
+    python scripts/study.py integer_accuracy model.onnx quantized.onnx calibration.npz test.npz
 
 quantized.onnx is what scripts/models/quantize_onnx.py made of the same calibration data. Both are
 held against the first output of model.onnx in floats.
@@ -14,7 +14,7 @@ import numpy as np
 import onnxruntime
 
 import fusetune
-from fusetune.core.arrays import read_npz
+from fusetune.formats.npz import read_npz
 
 
 def main() -> None:
@@ -36,7 +36,3 @@ def main() -> None:
         error = np.linalg.norm(outputs - exact) / np.linalg.norm(exact)
         same = np.mean(outputs.argmax(-1) == exact.argmax(-1))
         print(f"{name:13} relative error {error:.4f}, the same largest element in {same:.0%}")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,7 +1,7 @@
 """Gives stock MetaSchedule some time, and fusetune a twentieth of it with no records at all.
 
-    python scripts/metaschedule.py matmul convolution --seconds 200
-    python scripts/metaschedule.py resnet18 --seconds 1200
+    python scripts/study.py metaschedule matmul convolution --seconds 200
+    python scripts/study.py metaschedule resnet18 --seconds 1200
 
 MetaSchedule gets the same graph, with TVM's own fusion, batch norms folded, and its defaults
 otherwise. It ends with the first round past the limit. Both modules are then timed in turns.
@@ -65,7 +65,7 @@ def _metaschedule(module: Any, seconds: float, folder: str) -> tuple[Any, float,
     import tvm
     from tvm import relax
 
-    from fusetune.core.host import physical_cores
+    from fusetune.system.host import physical_cores
 
     _skip_intrinsics()
     ms, passes = importlib.import_module("tvm.s_tir.meta_schedule"), relax.transform
@@ -159,7 +159,7 @@ def _fusetune(network: Any, x: Any, seconds: float, folder: str) -> tuple[Any, d
 
 
 def main() -> None:
-    from fusetune.core.host import physical_cores
+    from fusetune.system.host import physical_cores
 
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter

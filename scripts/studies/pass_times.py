@@ -1,6 +1,6 @@
 """Times the fusion passes on graphs of 1,000 and of 10,000 operators.
 
-python scripts/pass_times.py
+python scripts/study.py pass_times
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
 """Runs fusetune's search over a space whose times were recorded, beside random search.
 
-    python scripts/replay.py SPACE.csv.gz --trials 100 --seeds 20 [--prior OTHER.csv.gz]...
+    python scripts/study.py replay SPACE.csv.gz --trials 100 --seeds 20 [--prior OTHER.csv.gz]...
 
 A file has a column for each knob, and then `time_ms`, which is empty for a failure. A prior is the
 same kernel on another device. The search sees only the times that it asks for.

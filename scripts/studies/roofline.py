@@ -1,6 +1,6 @@
 """Measures one core's FMA peak, and square matrix products beside it.
 
-    python scripts/roofline.py 2048 509 --budget 1m
+    python scripts/study.py roofline 2048 509 --budget 1m
 
 Both operands are inputs, so a time includes packing one, and a call goes from NumPy to NumPy. The
 peak and the product take turns, since the clock of a shared machine drifts.

@@ -1,6 +1,6 @@
 """Times a model that was built with no search beside the same one tuned.
 
-    python scripts/untuned.py MODEL --log tuned.jsonl [--input NAME=SHAPE] [--records OTHER.jsonl]
+    python scripts/study.py untuned MODEL --log tuned.jsonl [--records OTHER.jsonl]
 
 The first module has only the shipped records, or with --records only those.
 """

@@ -10,11 +10,11 @@ from networks import assert_close, in_float64
 
 import fusetune
 from fusetune.cli.main import main
-from fusetune.core import driver
 from fusetune.core.arrays import random_array
 from fusetune.measure.race import Race
 from fusetune.pipeline import launch_race, verifier
 from fusetune.records.log import read_logs
+from fusetune.system import driver
 
 pytestmark = pytest.mark.gpu
 

@@ -14,8 +14,8 @@ import fusetune
 from fusetune.backends.cpu.backend import CpuBackend
 from fusetune.cli.main import main
 from fusetune.cli.tables import duration
-from fusetune.core import cache
 from fusetune.pipeline import advice
+from fusetune.system import cache
 
 NETWORK = """
 from collections import OrderedDict

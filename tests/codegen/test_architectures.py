@@ -16,13 +16,13 @@ from fusetune.backends.cuda.toolchain import toolchain
 from fusetune.backends.registry import backend_for
 from fusetune.backends.targets import resolve_device
 from fusetune.cli.main import main
-from fusetune.core import driver
 from fusetune.core.device import GPU_ARCHITECTURES
 from fusetune.records.index import RecordIndex
 from fusetune.records.log import append_records
 from fusetune.records.record import Record, Timing
 from fusetune.search.choose import choose
 from fusetune.search.task import make_tasks
+from fusetune.system import driver
 
 pytestmark = pytest.mark.filterwarnings("ignore:nothing was run")
 

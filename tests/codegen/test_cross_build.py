@@ -21,7 +21,6 @@ from fusetune.backends.cuda.toolchain import toolchain
 from fusetune.backends.registry import backend_for
 from fusetune.backends.targets import resolve_device
 from fusetune.cli.main import main
-from fusetune.core import cuda_packages, driver
 from fusetune.core.device import GPU_ARCHITECTURES
 from fusetune.core.families import Elementwise
 from fusetune.core.operand import Operand
@@ -35,6 +34,7 @@ from fusetune.runtime.loaders import read_module
 from fusetune.schedules.template import Schedule
 from fusetune.search.choose import choose
 from fusetune.search.task import make_tasks
+from fusetune.system import cuda_packages, driver
 
 HOPPER = GPU_ARCHITECTURES["sm_90"]
 

@@ -13,11 +13,11 @@ import fusetune
 from fusetune.backends.cuda.nvrtc import compile_cuda
 from fusetune.backends.cuda.toolchain import toolchain
 from fusetune.backends.targets import resolve_device
-from fusetune.core import cuda_packages, driver
 from fusetune.core.device import GPU_ARCHITECTURES
-from fusetune.core.installation import package_folder
 from fusetune.runtime.cuda_libraries import TVM_LIBRARY, cuda_runtime, relinked
 from fusetune.runtime.loaders import loader_for
+from fusetune.system import cuda_packages, driver
+from fusetune.system.installation import package_folder
 
 TESTS = Path(__file__).parents[1]
 KERNEL = 'extern "C" __global__ void twice(float* x) { *x *= 2; }'

@@ -17,7 +17,7 @@ from fusetune.backends.cuda import nvrtc
 from fusetune.backends.registry import backend_for
 from fusetune.core.device import GPU_ARCHITECTURES
 from fusetune.records.index import RecordIndex
-from fusetune.schedules.cuda.warpgroup_gemm import WarpgroupGemm
+from fusetune.schedules.cuda.templates.warpgroup_gemm import WarpgroupGemm
 from fusetune.search.choose import choose
 from fusetune.search.task import make_tasks
 

@@ -10,14 +10,14 @@ import pytest
 from networks import randn
 
 from fusetune import FusetuneError
-from fusetune.core.arrays import read_npz, write_npz
-from fusetune.core.files import replacing
-from fusetune.core.scratch import scratch_folder
+from fusetune.formats.npz import read_npz, write_npz
+from fusetune.system.files import replacing
+from fusetune.system.scratch import scratch_folder
 
 KILLED = """
 import os, pathlib, tempfile
-from fusetune.core.files import replacing
-from fusetune.core.scratch import scratch_folder
+from fusetune.system.files import replacing
+from fusetune.system.scratch import scratch_folder
 tempfile.tempdir = "."
 with scratch_folder() as folder, replacing(pathlib.Path("model.so")):
     (folder / "kernel.o").touch()

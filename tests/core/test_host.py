@@ -1,6 +1,6 @@
 import pytest
 
-from fusetune.core import host
+from fusetune.system import host
 
 V1, V2 = "3:cpuset:/\n2:cpu,cpuacct:/jobs/ours\n0::/", "0::/jobs/ours"
 

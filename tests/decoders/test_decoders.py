@@ -19,7 +19,7 @@ from fusetune import FusetuneError
 from fusetune.core.matrix import Rounded
 from fusetune.core.state import State
 from fusetune.core.words import FORMS
-from fusetune.schedules.cpu import cached_attention
+from fusetune.schedules.cpu.templates import cached_attention
 
 CONTEXT, PIECES = 70, [7, 1, 1, 33, 2, 1, 24, 1]
 slow, gpu = pytest.mark.slow, pytest.mark.gpu

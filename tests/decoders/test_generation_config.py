@@ -6,7 +6,7 @@ import torch
 import transformers
 from language_models import VOCABULARY, language_model
 
-from fusetune.core.generation import Generation
+from fusetune.formats.generation import Generation
 from fusetune.text.penalties import Penalties
 from fusetune.text.sampling import Sampling
 

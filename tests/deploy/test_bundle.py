@@ -19,8 +19,8 @@ from torch.nn import functional as f
 
 import fusetune
 from fusetune.cli.main import main
-from fusetune.core import driver, host
-from fusetune.core.installation import pinned_tvm
+from fusetune.system import driver, host
+from fusetune.system.installation import pinned_tvm
 
 FOLDER = Path("à livrer")
 CROSS_LINKER = "aarch64-linux-gnu-gcc"

@@ -9,12 +9,13 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import numpy as np  # noqa: E402
 from cuda_kernels import run_on_gpu  # noqa: E402
 
-from fusetune.core.driver import local_gpu  # noqa: E402
 from fusetune.core.families import Matmul  # noqa: E402
 from fusetune.core.operand import Operand  # noqa: E402
 from fusetune.core.view import View  # noqa: E402
 from fusetune.core.workload import Workload  # noqa: E402
-from fusetune.schedules.cuda import instructions, matmul, product, threads  # noqa: E402
+from fusetune.schedules.cuda import instructions, product, threads  # noqa: E402
+from fusetune.schedules.cuda.templates import matmul  # noqa: E402
+from fusetune.system.driver import local_gpu  # noqa: E402
 
 ROWS, DEPTH, COLUMNS = 37, 72, 44
 KNOBS = {"thread_rows": 4, "thread_columns": 4, "lanes_across": 8, "depth": 8}

@@ -8,7 +8,7 @@ import pytest
 from cuda_streams import GLOBAL, RELAXED, THREAD_LOCAL, Stream, needs_emulator, upload
 from networks import randn
 
-from fusetune.core import driver
+from fusetune.system import driver
 
 pytestmark = [pytest.mark.gpu, needs_emulator]
 

@@ -13,7 +13,7 @@ from torch import nn
 import fusetune
 from fusetune import FusetuneError
 from fusetune.frontends import builtin
-from fusetune.frontends.torch.operators import CONVERTERS
+from fusetune.frontends.torch.converters.operators import CONVERTERS
 from fusetune.records.log import read_logs
 
 # ruff: noqa: F811

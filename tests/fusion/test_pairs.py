@@ -33,8 +33,8 @@ from transformer_layers import (
 
 import fusetune
 from fusetune.core.families import Unknown
-from fusetune.core.manifest import open_checked
 from fusetune.core.workload import Workload
+from fusetune.formats.manifest import open_checked
 
 X, TABLE = (2, 7, 19), (7, 10)
 

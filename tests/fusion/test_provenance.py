@@ -9,7 +9,7 @@ from onnx.helper import make_node
 from torch import nn
 
 import fusetune
-from fusetune.core.manifest import open_checked
+from fusetune.formats.manifest import open_checked
 
 
 def stored(model, *inputs, **options):

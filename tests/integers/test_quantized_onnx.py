@@ -9,7 +9,7 @@ from onnx_graphs import SLOW_ON_A_GPU, TARGETS, by_onnx_runtime, checked, parsed
 from quantized_models import convnet, deep_mlp, images, quantized, random_inputs, relative_error
 
 import fusetune
-from fusetune.core import host
+from fusetune.system import host
 
 # On a processor with no VNNI, ONNX Runtime is right only with such weights.
 SMALL = {"reduce_range": True}

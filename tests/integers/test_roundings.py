@@ -9,7 +9,7 @@ from quantized_models import convnet, deep_mlp, quantized, random_inputs, relati
 
 import fusetune
 from fusetune.pipeline import stages
-from fusetune.schedules.cpu.integer_gemm import IntegerGemm
+from fusetune.schedules.cpu.templates.integer_gemm import IntegerGemm
 
 
 def test_ten_seeds_of_a_deep_model_pass_though_roundings_spread():

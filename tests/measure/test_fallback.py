@@ -15,7 +15,7 @@ from fusetune import FusetuneError
 from fusetune.pipeline import make_module, verifier
 from fusetune.records.log import read_logs
 from fusetune.records.record import Failure
-from fusetune.schedules.cpu.matmul import Matmul
+from fusetune.schedules.cpu.templates.matmul import Matmul
 from fusetune.schedules.registry import TEMPLATES
 
 X = torch.randn(5, 203)

@@ -5,12 +5,12 @@ from faulty import FAULTS, GPU_FAULTS, FaultyGpuNegate, FaultyNegate
 from networks import Function, tasks_of
 
 from fusetune.backends.guarded import Guarded
-from fusetune.core import driver
 from fusetune.core.view import View
 from fusetune.measure.measurer import Measurer
 from fusetune.measure.trials import Candidate
 from fusetune.records.record import Failure, Timing
 from fusetune.schedules.template import Schedule
+from fusetune.system import driver
 
 
 def test_each_fault_costs_one_trial_and_is_named():

@@ -8,7 +8,7 @@ from tvm.script import tirx as tir
 
 import fusetune
 from fusetune import FusetuneError
-from fusetune.schedules.cpu.matmul import Matmul
+from fusetune.schedules.cpu.templates.matmul import Matmul
 
 
 @pytest.fixture

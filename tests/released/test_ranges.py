@@ -10,7 +10,7 @@ from networks import Function, assert_close
 from torch import nn
 
 import fusetune
-from fusetune.core import driver
+from fusetune.system import driver
 
 HERE = Path(__file__).parent
 

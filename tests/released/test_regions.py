@@ -10,7 +10,7 @@ from networks import Function, assert_close
 from torch import nn
 
 import fusetune
-from fusetune.core.manifest import open_checked
+from fusetune.formats.manifest import open_checked
 
 STORED = Path(__file__).parent / "module-3-regions.bin"
 

@@ -12,13 +12,13 @@ from networks import Function, assert_close, fused, in_float64
 from torch import nn
 
 import fusetune
-from fusetune.core import driver
 from fusetune.measure import jobs
 from fusetune.measure.cases import writes_of
 from fusetune.measure.worker import JobError
 from fusetune.records.index import RecordIndex
 from fusetune.search.choose import choose
 from fusetune.search.task import make_tasks
+from fusetune.system import driver
 
 pytestmark = pytest.mark.gpu
 

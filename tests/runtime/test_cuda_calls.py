@@ -19,8 +19,8 @@ from torch import nn
 
 import fusetune
 from fusetune.cli.main import main
-from fusetune.core import driver
 from fusetune.runtime.cuda_context import current_device, start_cuda
+from fusetune.system import driver
 
 pytestmark = pytest.mark.gpu
 WARM_UP = 20

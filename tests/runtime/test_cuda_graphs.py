@@ -13,7 +13,7 @@ from torch import nn
 from tvm.script import tirx as T
 
 import fusetune
-from fusetune.core import driver
+from fusetune.system import driver
 
 pytestmark = [pytest.mark.gpu, needs_emulator]
 WEIGHT = randn(8, 8, seed=7)

@@ -17,8 +17,8 @@ from torch import nn
 
 import fusetune
 from fusetune.backends.cuda.toolchain import toolchain
-from fusetune.core import driver
 from fusetune.runtime.cuda_context import start_cuda
+from fusetune.system import driver
 
 pytestmark = pytest.mark.gpu
 

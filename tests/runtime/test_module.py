@@ -14,8 +14,9 @@ from torch import nn
 
 import fusetune
 from fusetune import FusetuneError
-from fusetune.core import host, manifest
 from fusetune.core.arrays import aligned
+from fusetune.formats import manifest
+from fusetune.system import host
 
 A, B = randn(5, 7), randn(7, 3, seed=1)
 

@@ -8,9 +8,9 @@ from cuda_kernels import run_on_gpu
 from networks import assert_close, fused
 from transformer_layers import gated, rotary_attention
 
-from fusetune.core import driver
 from fusetune.measure.cases import make_case
 from fusetune.schedules.registry import templates_for
+from fusetune.system import driver
 
 # name: (the network, its inputs' shapes, the precision)
 CASES = {

@@ -19,10 +19,10 @@ from random_workloads import (
 )
 from torch import nn
 
-from fusetune.core import driver
 from fusetune.core.device import GPU_ARCHITECTURES
 from fusetune.core.precision import BRAIN_FLOAT, HALF
 from fusetune.schedules.registry import TEMPLATES
+from fusetune.system import driver
 
 KINDS = {kind.name: kind for kind in TEMPLATES["cuda"]}
 WORKLOADS = {

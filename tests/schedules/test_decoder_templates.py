@@ -12,7 +12,6 @@ from networks import TARGETS, assert_close
 from torch.nn import functional as f
 
 from fusetune.backends.targets import resolve_device
-from fusetune.core import driver, host
 from fusetune.core.families import CachedAttention, PackedMatmul
 from fusetune.core.matrix import Matrix, Rounded
 from fusetune.core.operand import Operand
@@ -22,6 +21,7 @@ from fusetune.core.words import FORMS
 from fusetune.core.workload import Step, Workload
 from fusetune.measure.compare import kernel_tolerance
 from fusetune.schedules.registry import templates_for
+from fusetune.system import driver, host
 
 
 def pytest_generate_tests(metafunc):

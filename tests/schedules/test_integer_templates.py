@@ -11,9 +11,9 @@ from integer_products import Product
 from fusetune.backends.cpu.backend import CpuBackend
 from fusetune.backends.registry import backend_for
 from fusetune.backends.targets import resolve_device
-from fusetune.core import driver, host
 from fusetune.core.device import GPU_ARCHITECTURES
 from fusetune.schedules.registry import templates_for
+from fusetune.system import driver, host
 
 KINDS = ["matmul", "conv", "depthwise"]
 

@@ -17,7 +17,6 @@ from torch.nn import functional as f
 
 import fusetune
 from fusetune.backends.targets import resolve_device
-from fusetune.core import driver
 from fusetune.core.families import CachedAttention, PackedMatmul
 from fusetune.core.matrix import Matrix, Rounded
 from fusetune.core.operand import Operand
@@ -25,6 +24,7 @@ from fusetune.core.view import View
 from fusetune.core.words import FORMS
 from fusetune.core.workload import Workload
 from fusetune.schedules.registry import TEMPLATES, templates_for
+from fusetune.system import driver
 
 SUM, PRODUCT = 1e-6, 1e-5
 """On such values torch's sums are off by up to 1e-6, and its products by 1e-6 to 1e-3."""

@@ -11,17 +11,17 @@ from torch import nn
 from torch.nn import functional as f
 
 import fusetune
-from fusetune.core import driver
 from fusetune.core.device import GPU_ARCHITECTURES
 from fusetune.core.precision import BRAIN_FLOAT, HALF
 from fusetune.measure.measurer import Candidate, Measurer
 from fusetune.records.log import append_records
 from fusetune.records.record import Record, Timing
 from fusetune.schedules.cuda import tensor_maps
-from fusetune.schedules.cuda.matmul import TensorGemm
-from fusetune.schedules.cuda.pipelined_attention import PipelinedAttention
-from fusetune.schedules.cuda.warpgroup_gemm import WarpgroupGemm
+from fusetune.schedules.cuda.templates.matmul import TensorGemm
+from fusetune.schedules.cuda.templates.pipelined_attention import PipelinedAttention
+from fusetune.schedules.cuda.templates.warpgroup_gemm import WarpgroupGemm
 from fusetune.search.task import make_tasks
+from fusetune.system import driver
 
 pytestmark = pytest.mark.gpu
 AMPERE, HOPPER = GPU_ARCHITECTURES["sm_80"], GPU_ARCHITECTURES["sm_90"]

@@ -17,7 +17,7 @@ from fusetune.backends.registry import backend_for
 from fusetune.backends.targets import resolve_device
 from fusetune.core.arrays import aligned
 from fusetune.runtime.threads import use_threads
-from fusetune.schedules.cpu.winograd import Winograd
+from fusetune.schedules.cpu.templates.winograd import Winograd
 from fusetune.schedules.registry import TEMPLATES
 
 HOST = resolve_device(None, 2)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-SCRIPT = Path(__file__).parents[2] / "scripts" / "replay.py"
+SCRIPT = Path(__file__).parents[2] / "scripts" / "study.py"
 
 
 def write_space(name, scale):
@@ -20,7 +20,9 @@ def write_space(name, scale):
 
 def test_the_search_beats_random_search_and_a_prior_helps(monkeypatch, capsys):
     def replay(arguments):
-        monkeypatch.setattr(sys, "argv", ["replay.py", "--seeds=4", "--json", *arguments.split()])
+        monkeypatch.setattr(
+            sys, "argv", ["study.py", *f"replay --seeds=4 --json {arguments}".split()]
+        )
         runpy.run_path(SCRIPT, run_name="__main__")
         return json.loads(capsys.readouterr().out)
 

@@ -15,7 +15,7 @@ from typing import Any, TextIO
 import numpy as np
 
 from fusetune.core.errors import FusetuneError, UsageError
-from fusetune.core.generation import Generation
+from fusetune.formats.generation import Generation
 
 _STOPS = {"end": "", "max-tokens": "; stopped at --max-tokens", "context": "; the context is full"}
 _SAMPLING = {"temperature": 0.7, "top_p": 0.9, "top_k": 0}

@@ -13,7 +13,7 @@ from collections.abc import Container, Sequence
 from contextlib import redirect_stdout
 
 from fusetune.core.errors import FusetuneError, UsageError, summarize
-from fusetune.core.versions import versions
+from fusetune.system.versions import versions
 
 COMMANDS = {
     "tune": "search schedules, record them, and write a verified module",

@@ -9,7 +9,7 @@ from typing import Any
 from fusetune.cli.tables import duration, layer_names, table
 from fusetune.core.arrays import Array
 from fusetune.core.device import Device
-from fusetune.core.manifest import Kernel
+from fusetune.formats.manifest import Kernel
 
 Row = Mapping[str, Any]
 

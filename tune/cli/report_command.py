@@ -8,10 +8,10 @@ from pathlib import Path
 
 from fusetune.cli.records_command import add_logs
 from fusetune.core.errors import FusetuneError, UsageError
-from fusetune.core.files import replacing
 from fusetune.records.index import RecordIndex
 from fusetune.records.log import log_files, read_logs
 from fusetune.records.overview import overviews
+from fusetune.system.files import replacing
 
 
 def configure(parser: ArgumentParser) -> None:

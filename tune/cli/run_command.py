@@ -12,9 +12,10 @@ import numpy as np
 
 from fusetune.cli.profiles import Row, profile_rows, profile_tables, trace_events
 from fusetune.cli.tables import duration
-from fusetune.core.arrays import Array, random_array, read_npz, write_npz
+from fusetune.core.arrays import Array, random_array
 from fusetune.core.errors import UsageError
-from fusetune.core.files import replacing
+from fusetune.formats.npz import read_npz, write_npz
+from fusetune.system.files import replacing
 
 if TYPE_CHECKING:
     from fusetune.runtime.module import Module

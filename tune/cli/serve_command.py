@@ -6,7 +6,7 @@ import json
 import sys
 from argparse import ArgumentParser, Namespace
 
-from fusetune.core.address import Address
+from fusetune.system.address import Address
 
 _LOOPBACK = "127.0.0.1"
 _TRACKER_PORT, _SERVER_PORTS = 9190, range(9091, 9190)

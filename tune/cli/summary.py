@@ -10,8 +10,8 @@ from typing import Any
 
 from fusetune.cli.tables import duration, layer_names, table
 from fusetune.core.device import Device
-from fusetune.core.manifest import Kernel, Variant
 from fusetune.core.size import spelled_ranges
+from fusetune.formats.manifest import Kernel, Variant
 from fusetune.measure.race import Race
 from fusetune.pipeline.request import Request
 from fusetune.pipeline.search_race import SearchRace

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from fusetune.core.installation import package_folder
-from fusetune.core.scratch import scratch_folder
+from fusetune.system.installation import package_folder
+from fusetune.system.scratch import scratch_folder
 
 
 def link(

@@ -13,11 +13,11 @@ from tvm.tirx import PrimFunc
 from fusetune.codegen.lower import signature
 from fusetune.codegen.weights import Weights
 from fusetune.core.arrays import as_stored, stored_dtype
-from fusetune.core.manifest import Variant
 from fusetune.core.size import at
 from fusetune.core.state import lay_out_state
 from fusetune.core.view import Shape
 from fusetune.core.workload import Workload
+from fusetune.formats.manifest import Variant
 from fusetune.fusion.ir.fused import FusedGraph
 from fusetune.schedules.template import Schedule
 

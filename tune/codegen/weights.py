@@ -11,9 +11,9 @@ import numpy as np
 from tvm import relax
 
 from fusetune.core.arrays import Array
-from fusetune.core.manifest import StoredWeights
 from fusetune.core.provenance import Provenance, joined_names
 from fusetune.core.view import Shape
+from fusetune.formats.manifest import StoredWeights
 
 _GLANCE = 64
 """So many evenly spaced bytes tell nearly all unequal weights apart, with no pass over them."""

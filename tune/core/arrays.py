@@ -1,21 +1,17 @@
-"""Making, reading and drawing the NumPy arrays that cross fusetune's edges."""
+"""Making and drawing the NumPy arrays that cross fusetune's edges."""
 
 from __future__ import annotations
 
 import importlib
 import sys
-import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from math import prod
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from fusetune.core.errors import FusetuneError
-from fusetune.core.files import replacing
-from fusetune.core.manifest import TensorSpec
+from fusetune.core.signature import TensorSpec
 
 Array = NDArray[Any]
 
@@ -130,31 +126,3 @@ def random_array(
     if spec.dtype in ("uint8", "uint16"):
         return np.asarray(rng.integers(0, np.iinfo(spec.dtype).max + 1, spec.shape), spec.dtype)
     return np.asarray(rng.random(spec.shape) < 0.8, spec.dtype)
-
-
-def read_npz(path: str | Path) -> dict[str, Array]:
-    try:
-        with Path(path).open("rb") as file:
-            if not zipfile.is_zipfile(file):
-                raise ValueError("it is another kind of file")
-            file.seek(0)
-            arrays = dict(np.load(file, allow_pickle=False))
-    except OSError as error:
-        raise FusetuneError(f"cannot read {path}: {error.strerror}") from error
-    except (ValueError, zipfile.BadZipFile) as error:
-        raise FusetuneError(
-            f"cannot read {path} as .npz ({error}); write it with numpy.savez(path, NAME=array)"
-        ) from error
-    if not arrays:
-        raise FusetuneError(f"{path} holds no arrays; write it with numpy.savez(path, NAME=array)")
-    if strays := [name for name, each in arrays.items() if not isinstance(each, np.ndarray)]:
-        raise FusetuneError(f"{path} is an archive, but its member {strays[0]!r} is not an array")
-    return {name: from_saved(each) for name, each in arrays.items()}
-
-
-def write_npz(path: Path, arrays: Mapping[str, Array]) -> None:
-    """Unlike numpy.savez, accept any name, such as `file`."""
-    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
-        for name, array in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, array)

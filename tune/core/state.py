@@ -9,7 +9,7 @@ from math import prod
 import numpy as np
 
 from fusetune.core.arrays import Array, stored_dtype
-from fusetune.core.manifest import TensorSpec
+from fusetune.core.signature import TensorSpec
 
 _ALIGNMENT = 256
 

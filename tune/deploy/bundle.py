@@ -10,14 +10,14 @@ from importlib import resources
 from pathlib import Path
 from typing import BinaryIO
 
-from fusetune.core.cuda_packages import needed_major
 from fusetune.core.errors import FusetuneError
-from fusetune.core.files import replacing
-from fusetune.core.installation import package_folder, pinned_tvm
-from fusetune.core.manifest import Manifest
 from fusetune.deploy.header import header
+from fusetune.formats.manifest import Manifest
 from fusetune.runtime.cuda_libraries import TVM_LIBRARY, relinked
 from fusetune.runtime.loaders import ProgramNeeds, loader_for, read_module
+from fusetune.system.cuda_packages import needed_major
+from fusetune.system.files import replacing
+from fusetune.system.installation import package_folder, pinned_tvm
 
 _ELF_MACHINES = {62: "x86_64", 183: "aarch64"}
 _README = """# A fusetune module for C and C++

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from importlib import metadata
 from importlib.util import find_spec
 
-from fusetune.core import driver, host
 from fusetune.core.device import INSTRUCTION_SETS
 from fusetune.core.errors import FusetuneError, summarize
-from fusetune.core.installation import pinned_tvm
 from fusetune.runtime.loaders import loader_for
+from fusetune.system import driver, host
+from fusetune.system.installation import pinned_tvm
 
 _TUNING_PACKAGES = ("torch", "onnx", "onnxruntime", "xgboost", "lark", "orjson", "tqdm")
 _KERNEL_SECONDS = 300

@@ -9,8 +9,9 @@ import numpy as np
 
 from fusetune.core import c_text
 from fusetune.core.arrays import stored_dtype
-from fusetune.core.manifest import Manifest, TensorSpec, Variant
+from fusetune.core.signature import TensorSpec
 from fusetune.core.size import Range, Size
+from fusetune.formats.manifest import Manifest, Variant
 from fusetune.runtime.loaders import loader_for
 
 # Of an instruction set's flags, those that both GCC and Clang can ask about, and by which names.

@@ -6,7 +6,7 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 import fusetune
-from fusetune.core.scratch import scratch_folder
+from fusetune.system.scratch import scratch_folder
 
 
 def main(target: str) -> None:

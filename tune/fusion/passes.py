@@ -11,7 +11,6 @@ import tvm
 
 from fusetune.core.errors import unsupported_operators
 from fusetune.core.families.group import Group
-from fusetune.core.files import replacing
 from fusetune.core.precision import FULL
 from fusetune.core.provenance import Provenance
 from fusetune.frontends.algebra.graph import Traced
@@ -48,6 +47,7 @@ from fusetune.fusion.rewrites.split_regions import split_regions
 from fusetune.fusion.rewrites.strip_casts import strip_casts
 from fusetune.fusion.rewrites.view_resizes import view_resizes
 from fusetune.operators.calls import Expr, Var
+from fusetune.system.files import replacing
 from fusetune.tir.sizes import deciding, has_known_shape
 
 IR = TypeVar("IR", Graph, FusedGraph)

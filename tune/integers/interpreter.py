@@ -12,7 +12,7 @@ import tvm
 from tvm import relax
 
 from fusetune.core.arrays import Array, as_stored, from_stored
-from fusetune.core.manifest import TensorSpec
+from fusetune.core.signature import TensorSpec
 from fusetune.core.size import at, formulas_in
 from fusetune.core.view import View
 from fusetune.frontends.model import Model

@@ -8,7 +8,7 @@ import numpy as np
 
 from fusetune.core.arrays import Array, is_float
 from fusetune.core.errors import FusetuneError
-from fusetune.core.manifest import TensorSpec
+from fusetune.core.signature import TensorSpec
 from fusetune.frontends.model import Model
 
 Inputs = Mapping[str, Array]

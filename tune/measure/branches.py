@@ -9,7 +9,7 @@ import numpy as np
 from tvm import relax
 
 from fusetune.core.arrays import FLOATS, Array, as_stored, random_array
-from fusetune.core.manifest import TensorSpec
+from fusetune.core.signature import TensorSpec
 from fusetune.frontends.model import Model
 from fusetune.frontends.unscheduled import run_unscheduled
 from fusetune.measure.verify_module import Sample, finite_sample

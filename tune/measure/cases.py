@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fusetune.core.arrays import BYTES, FLOAT_RANGES, Array, from_saved, is_float, random_array
-from fusetune.core.manifest import TensorSpec
+from fusetune.core.signature import TensorSpec
 from fusetune.core.view import View
 from fusetune.core.workload import Workload
 from fusetune.frontends.unscheduled import run_unscheduled

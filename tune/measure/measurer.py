@@ -15,8 +15,6 @@ from types import TracebackType
 from typing import Any, Self, TypeVar
 
 from fusetune.backends.registry import backend_for
-from fusetune.core import host
-from fusetune.core.scratch import scratch_folder
 from fusetune.core.workload import Workload
 from fusetune.fusion.ir.fused import FusedFunction
 from fusetune.measure import jobs
@@ -26,6 +24,8 @@ from fusetune.measure.runners import LocalRunner, Runners
 from fusetune.measure.trials import Candidate, Trial
 from fusetune.measure.worker import JobError, Worker
 from fusetune.records.record import Failure, Timing
+from fusetune.system import host
+from fusetune.system.scratch import scratch_folder
 
 T = TypeVar("T")
 

@@ -19,13 +19,13 @@ from typing import Any, TypeVar
 
 from tvm import rpc
 
-from fusetune.core.address import Address
 from fusetune.core.device import Device, device_from_json
 from fusetune.core.errors import FusetuneError, summarize
-from fusetune.core.versions import versions
 from fusetune.measure.runners import Job, LostError, Runners
 from fusetune.measure.worker import JobError
 from fusetune.records.record import Timing
+from fusetune.system.address import Address
+from fusetune.system.versions import versions
 
 T = TypeVar("T")
 

@@ -18,15 +18,15 @@ from tvm.rpc.server import PopenRPCServerState
 from tvm.rpc.tracker import PopenTrackerServerState
 
 from fusetune.backends.targets import check_measurable, resolve_device
-from fusetune.core.address import Address
 from fusetune.core.device import Device
-from fusetune.core.driver import gpu_index
 from fusetune.core.errors import FusetuneError, summarize
-from fusetune.core.scratch import scratch_folder
-from fusetune.core.versions import versions
 from fusetune.measure.remote import DESCRIBE, TIME, within
 from fusetune.measure.runners import LocalRunner
 from fusetune.measure.worker import JobError
+from fusetune.system.address import Address
+from fusetune.system.driver import gpu_index
+from fusetune.system.scratch import scratch_folder
+from fusetune.system.versions import versions
 
 _DESCRIBE_SECONDS = 60
 

@@ -17,7 +17,7 @@ from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
 from fusetune.core.errors import FusetuneError, summarize
-from fusetune.core.scratch import remove_abandoned
+from fusetune.system.scratch import remove_abandoned
 
 T = TypeVar("T")
 

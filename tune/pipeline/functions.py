@@ -11,9 +11,9 @@ import tvm_ffi
 
 from fusetune.codegen.plan import ScheduledFunction, Turn
 from fusetune.core.limits import cold_bytes
-from fusetune.core.manifest import Kernel, Switch
 from fusetune.core.size import at, most
 from fusetune.core.workload import Workload
+from fusetune.formats.manifest import Kernel, Switch
 from fusetune.fusion.ir.fused import FusedGraph, KernelCall, Ranged
 from fusetune.pipeline.grids import grids_of
 from fusetune.ranges.switches import measure_of, starts_of

@@ -10,25 +10,25 @@ from typing import Any
 
 from fusetune.backends.backend import Backend
 from fusetune.codegen.plan import make_plan
-from fusetune.core.cache import trim_cached_code
 from fusetune.core.errors import FusetuneError, summarize
-from fusetune.core.manifest import (
+from fusetune.core.signature import TensorSpec
+from fusetune.core.size import at, spelled_ranges
+from fusetune.formats.manifest import (
     Formulas,
     Manifest,
-    TensorSpec,
     Variant,
     Whole,
     append_manifest,
     format_for,
 )
-from fusetune.core.scratch import scratch_folder
-from fusetune.core.size import at, spelled_ranges
-from fusetune.core.versions import versions
 from fusetune.frontends.model import Model
 from fusetune.fusion.ir.fused import FusedGraph
 from fusetune.pipeline.functions import Functions
 from fusetune.runtime.module import Module, open_module
 from fusetune.search.choose import Choice
+from fusetune.system.cache import trim_cached_code
+from fusetune.system.scratch import scratch_folder
+from fusetune.system.versions import versions
 
 
 def function_name(variant: int) -> str:

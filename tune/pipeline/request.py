@@ -9,13 +9,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from fusetune.core.address import Address
-from fusetune.core.arrays import Array, read_npz
-from fusetune.core.driver import gpu_index
+from fusetune.core.arrays import Array
 from fusetune.core.errors import UsageError
-from fusetune.core.host import check_threads
 from fusetune.core.precision import FULL, PRECISIONS
 from fusetune.core.quantization import SCHEMES, Quantization
+from fusetune.formats.npz import read_npz
 from fusetune.frontends.inputs import (
     LONGEST_RANGE,
     Given,
@@ -30,6 +28,9 @@ from fusetune.fusion.options import FUSIONS, FusionOptions
 from fusetune.integers.convert import Conversion
 from fusetune.pipeline.options import BuildOptions, PathLike, TuneOptions
 from fusetune.search.budget import Budget
+from fusetune.system.address import Address
+from fusetune.system.driver import gpu_index
+from fusetune.system.host import check_threads
 
 
 @dataclass(frozen=True)

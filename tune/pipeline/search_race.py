@@ -14,9 +14,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from fusetune.core.arrays import Array, random_array
-from fusetune.core.manifest import retime_kernels
 from fusetune.core.size import at
 from fusetune.core.workload import Workload
+from fusetune.formats.manifest import retime_kernels
 from fusetune.frontends.model import Model
 from fusetune.fusion.ir.fused import FusedGraph
 from fusetune.measure.conversations import Inputs

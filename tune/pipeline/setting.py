@@ -11,13 +11,13 @@ from fusetune.backends.registry import BACKENDS, backend_for
 from fusetune.backends.targets import check_measurable, resolve_device
 from fusetune.core.device import Device
 from fusetune.core.errors import UsageError
-from fusetune.core.files import check_writable
 from fusetune.core.precision import Precision
 from fusetune.measure.remote import connect
 from fusetune.measure.runners import Runners
 from fusetune.pipeline.request import Request
 from fusetune.records.index import RecordIndex
 from fusetune.records.log import check_appendable, default_log, read_logs
+from fusetune.system.files import check_writable
 
 
 @dataclass(frozen=True)

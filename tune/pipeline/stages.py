@@ -17,7 +17,6 @@ from fusetune.core.device import Device
 from fusetune.core.errors import FusetuneError
 from fusetune.core.precision import NARROW
 from fusetune.core.region import Undecided, refusal
-from fusetune.core.scratch import scratch_folder
 from fusetune.frontends.model import Model
 from fusetune.frontends.quantize import quantize
 from fusetune.frontends.resolve import import_model
@@ -47,6 +46,7 @@ from fusetune.search.choose import Choice, choose, make_model
 from fusetune.search.cost_model import CostModel
 from fusetune.search.task import Task, make_tasks
 from fusetune.search.tuner import Tuner
+from fusetune.system.scratch import scratch_folder
 
 _YOUNG_OBJECTS = 100_000
 _RACING_SHARE = 0.06

@@ -16,7 +16,8 @@ import tvm_ffi
 
 from fusetune.core.arrays import Array, aligned_empty, is_aligned, stored_dtype
 from fusetune.core.errors import FusetuneError
-from fusetune.core.manifest import Manifest, TensorSpec, Variant
+from fusetune.core.signature import TensorSpec
+from fusetune.formats.manifest import Manifest, Variant
 from fusetune.runtime.cpu_state import CpuState
 from fusetune.runtime.inputs import checked, host_array, lendable
 from fusetune.runtime.library import launcher_function, observe_machine, open_library, start_machine

@@ -6,8 +6,8 @@ import ctypes
 
 import numpy as np
 
-from fusetune.core.manifest import Manifest
 from fusetune.core.state import lay_out_state
+from fusetune.formats.manifest import Manifest
 
 _PAGE_BYTES = 4096
 

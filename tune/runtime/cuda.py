@@ -15,7 +15,7 @@ import tvm_ffi
 
 from fusetune.core.arrays import stored_dtype
 from fusetune.core.errors import FusetuneError, summarize
-from fusetune.core.manifest import Variant
+from fusetune.formats.manifest import Variant
 from fusetune.runtime.cuda_context import check_process, start_cuda, working_on
 from fusetune.runtime.cuda_launchers import GraphLauncher, Launcher, SingleLauncher
 from fusetune.runtime.cuda_outputs import output_pool

@@ -11,9 +11,9 @@ from typing import Any
 
 import tvm
 
-from fusetune.core import driver
 from fusetune.core.errors import FusetuneError
 from fusetune.runtime.cuda_libraries import cuda_runtime
+from fusetune.system import driver
 
 RELAXED_CAPTURE = 2
 """The mode in which a thread may allocate and load code while a stream is being captured."""

@@ -14,13 +14,13 @@ from weakref import WeakValueDictionary
 import tvm
 import tvm_ffi
 
-from fusetune.core import driver
 from fusetune.core.arrays import stored_dtype
 from fusetune.core.errors import FusetuneError
-from fusetune.core.manifest import Variant
+from fusetune.formats.manifest import Variant
 from fusetune.runtime.cuda_context import is_capturing, start_cuda, working_on
 from fusetune.runtime.inputs import check_indices, check_resident, checked
 from fusetune.runtime.library import launcher_function, observe_machine, open_library, start_machine
+from fusetune.system import driver
 
 
 class _Library:

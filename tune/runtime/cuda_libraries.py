@@ -11,9 +11,9 @@ import os
 from contextlib import suppress
 from functools import cache
 
-from fusetune.core import cuda_packages, driver
 from fusetune.core.errors import FusetuneError
-from fusetune.core.installation import package_folder
+from fusetune.system import cuda_packages, driver
+from fusetune.system.installation import package_folder
 
 LINKED_MAJOR = 13
 TVM_LIBRARY = "libtvm_runtime_cuda.so"

@@ -16,9 +16,8 @@ from typing import Any
 import tvm
 import tvm_ffi
 
-from fusetune.core import driver
-from fusetune.core.manifest import Variant
 from fusetune.core.view import Shape
+from fusetune.formats.manifest import Variant
 from fusetune.runtime.cuda_context import (
     exclusive,
     is_capturing,
@@ -26,6 +25,7 @@ from fusetune.runtime.cuda_context import (
     swap_context,
     working_on,
 )
+from fusetune.system import driver
 
 # A fence holds up its stream behind all others, so one serves several dropped outputs of a kind.
 _MOST_SPARE, _MOST_SPARE_BYTES = 8, 64 << 20

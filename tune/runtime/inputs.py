@@ -10,8 +10,9 @@ import numpy as np
 
 from fusetune.core.arrays import Array, as_stored, from_torch, stored_dtype
 from fusetune.core.errors import FusetuneError
-from fusetune.core.manifest import TensorSpec, Variant
 from fusetune.core.nested import Keys, leaves, spelled
+from fusetune.core.signature import TensorSpec
+from fusetune.formats.manifest import Variant
 
 
 def is_torch(value: Any) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 import tvm_ffi
 
-from fusetune.core.manifest import TensorSpec
+from fusetune.core.signature import TensorSpec
 from fusetune.runtime.library import runtime_function
 
 

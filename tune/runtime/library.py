@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 import tvm_ffi
 
 from fusetune.core.errors import FusetuneError, summarize
-from fusetune.core.installation import package_folder
+from fusetune.system.installation import package_folder
 
 _POOLED_ALLOCATOR = 2
 _loads = itertools.count(1)

@@ -13,11 +13,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO, ClassVar, Generic, Protocol, Self, TypeVar
 
-from fusetune.core import driver, host
-from fusetune.core.cuda_packages import EXTRAS, needed_major
 from fusetune.core.device import Cpu, Device, Gpu
-from fusetune.core.driver import spelled
-from fusetune.core.manifest import Manifest, Variant, open_checked
+from fusetune.formats.manifest import Manifest, Variant, open_checked
+from fusetune.system import driver, host
+from fusetune.system.cuda_packages import EXTRAS, needed_major
+from fusetune.system.driver import spelled
 
 D = TypeVar("D", bound=Device)
 

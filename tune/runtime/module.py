@@ -12,18 +12,19 @@ from typing import Any, BinaryIO, NoReturn, Self, cast
 
 import numpy as np
 
-from fusetune.core import driver, host
 from fusetune.core.arrays import from_stored, numpy_dtype, stored_dtype, to_torch
 from fusetune.core.errors import FusetuneError, UsageError
-from fusetune.core.files import replacing
-from fusetune.core.manifest import Decoder, Kernel, Manifest, TensorSpec, Variant
 from fusetune.core.nested import is_nested
+from fusetune.core.signature import TensorSpec
 from fusetune.core.size import Range, spelled_ranges
+from fusetune.formats.manifest import Decoder, Kernel, Manifest, Variant
 from fusetune.runtime.barrier import barrier
 from fusetune.runtime.inputs import by_name, flattened, is_torch
 from fusetune.runtime.lengths import trimmed
 from fusetune.runtime.loaders import LOADERS, Executor, StatefulExecutor, loader_for, read_module
 from fusetune.runtime.picker import VariantPicker
+from fusetune.system import driver, host
+from fusetune.system.files import replacing
 
 _Packing = Callable[[Sequence[Any]], Any]
 """Gives a call's outputs the form in which they are returned."""

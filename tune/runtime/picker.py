@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from fusetune.core.errors import FusetuneError
-from fusetune.core.manifest import TensorSpec, Variant, Whole
+from fusetune.core.signature import TensorSpec
 from fusetune.core.size import at, is_inside, spelled_ranges
 from fusetune.core.view import Shape
+from fusetune.formats.manifest import Variant, Whole
 
 _REMEMBERED_SHAPES = 1024
 

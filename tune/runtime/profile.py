@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fusetune.core.arrays import Array
-from fusetune.core.manifest import Kernel
+from fusetune.formats.manifest import Kernel
 from fusetune.runtime.module import Module
 from fusetune.runtime.picker import VariantPicker
 

@@ -5,9 +5,9 @@ import threading
 import warnings
 from functools import lru_cache
 
-from fusetune.core.environment import default_variable
-from fusetune.core.host import usable_cpus
 from fusetune.runtime.library import runtime_function, tvm_runtime
+from fusetune.system.environment import default_variable
+from fusetune.system.host import usable_cpus
 
 _SHARE_ALL_CORES = -3
 # These two of tvm::runtime::threading are exported, but have no global function.

@@ -12,7 +12,7 @@ import numpy as np
 from tokenizers.decoders import DecodeStream
 
 from fusetune.core.errors import FusetuneError
-from fusetune.core.generation import Generation
+from fusetune.formats.generation import Generation
 from fusetune.runtime.module import Module
 from fusetune.text.penalties import Penalties
 from fusetune.text.sampling import Sampling

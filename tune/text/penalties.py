@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from fusetune.core.arrays import Array
-from fusetune.core.generation import Generation
+from fusetune.formats.generation import Generation
 
 
 @dataclass(frozen=True)

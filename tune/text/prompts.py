@@ -13,8 +13,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
 from fusetune.core.errors import FusetuneError
-from fusetune.core.manifest import Decoder
-from fusetune.core.tokenizer import unpack_tokenizer
+from fusetune.formats.manifest import Decoder
+from fusetune.formats.tokenizer import unpack_tokenizer
 
 _TRAINING_TAG = re.compile(r"(\{%-?\s*(?:end)?)generation\b")
 """It marks the assistant's words for transformers' trainers, and changes no text."""

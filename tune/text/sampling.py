@@ -11,7 +11,7 @@ import numpy as np
 
 from fusetune.core.arrays import Array
 from fusetune.core.errors import FusetuneError, UsageError
-from fusetune.core.generation import Generation
+from fusetune.formats.generation import Generation
 
 _ENTROPY_TOKENS = 100
 """`top_h` looks at so many."""

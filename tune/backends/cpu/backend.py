@@ -24,13 +24,14 @@ from fusetune.codegen.linker import find_linker
 from fusetune.codegen.lower import REVISION, Lowering
 from fusetune.codegen.plan import Plan, ScheduledFunction
 from fusetune.codegen.weights import Weights
-from fusetune.core import c_text, host
+from fusetune.core import c_text
 from fusetune.core.arrays import ALIGNMENT
-from fusetune.core.cache import cached_code
 from fusetune.core.device import INSTRUCTION_SETS, Cpu
 from fusetune.core.errors import FusetuneError
 from fusetune.core.workload import Workload
 from fusetune.runtime.loaders import CpuLoader
+from fusetune.system import host
+from fusetune.system.cache import cached_code
 
 _LLVM_FEATURES = {"avx512": "avx512vl", "avx2": "avx2", "sse4": "sse4.2", "neon": "neon"}
 

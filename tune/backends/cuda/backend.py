@@ -32,11 +32,8 @@ from fusetune.codegen.linker import find_linker
 from fusetune.codegen.lower import Lowering
 from fusetune.codegen.plan import Plan, ScheduledFunction
 from fusetune.codegen.weights import Weights
-from fusetune.core import driver
 from fusetune.core.arrays import Array
 from fusetune.core.device import GPU_ARCHITECTURES, WGMMA_CAPABILITY, Gpu
-from fusetune.core.driver import NoGpuError
-from fusetune.core.environment import default_variable
 from fusetune.core.errors import FusetuneError, UsageError
 from fusetune.core.precision import HALF, Precision
 from fusetune.core.size import most
@@ -46,6 +43,9 @@ from fusetune.runtime.cuda_libraries import LINKED_MAJOR
 from fusetune.runtime.loaders import CudaLoader
 from fusetune.schedules.cuda import hopper
 from fusetune.schedules.template import Schedule
+from fusetune.system import driver
+from fusetune.system.driver import NoGpuError
+from fusetune.system.environment import default_variable
 
 _MOST_ELEMENTS = 2**31 - 2**24
 """Kernels count in 32 bits, and their last tiles reach past a tensor's end."""

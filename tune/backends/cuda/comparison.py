@@ -16,11 +16,11 @@ from importlib import resources
 import numpy as np
 
 from fusetune.backends.cuda.nvrtc import compile_cuda
-from fusetune.core import driver
 from fusetune.core.arrays import Array
 from fusetune.core.errors import FusetuneError
 from fusetune.runtime.cuda_context import in_context, is_capturing
 from fusetune.runtime.cuda_retirement import retire
+from fusetune.system import driver
 
 _THREADS, _PIECE_BYTES = 256, 1 << 15
 _DEVICE_MAP = 2

@@ -17,8 +17,8 @@ import numpy as np
 import tvm
 
 from fusetune.backends.cuda.nvrtc import Compiled, compile_cuda
-from fusetune.core import host
 from fusetune.core.device import Gpu
+from fusetune.system import host
 
 _WORD = 8
 # The weights are among the imports. The linker puts .lrodata last, so that gigabytes of it leave

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from fusetune.backends.cuda.toolchain import toolchain
-from fusetune.core.cache import cached_code
 from fusetune.core.device import WGMMA_MACRO
-from fusetune.core.driver import spelled
 from fusetune.core.errors import FusetuneError
+from fusetune.system.cache import cached_code
+from fusetune.system.driver import spelled
 
 # TVM's preamble takes these types from libcu++, whose headers cost NVRTC seconds.
 _STANDARD_LIBRARY = re.compile(r"#ifdef __CUDACC_RTC__\n.*?\n#endif\n", re.DOTALL)

@@ -19,10 +19,10 @@ import tvm
 import tvm_ffi
 
 from fusetune.backends.guarded import GUARD_BYTES, Guarded
-from fusetune.core import driver
 from fusetune.core.arrays import stored_dtype
 from fusetune.core.device import Gpu
 from fusetune.runtime.cuda_context import RELAXED_CAPTURE, start_cuda
+from fusetune.system import driver
 
 _GRAPH_SECONDS, _MOST_LAUNCHES = 5e-4, 64
 """A graph is about this long, so that the events' own time is under 2% of it."""

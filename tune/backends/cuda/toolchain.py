@@ -12,8 +12,8 @@ from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from functools import cache
 from typing import Any
 
-from fusetune.core import cuda_packages, driver
 from fusetune.core.errors import FusetuneError
+from fusetune.system import cuda_packages, driver
 
 _OLDEST_NVRTC = 12060
 _FIRST_WITH_A_CACHE = 12090

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 import tvm
 
 from fusetune.core.arrays import Array
-from fusetune.core.manifest import Check, TensorSpec
 from fusetune.core.provenance import Provenance
+from fusetune.core.signature import Check, TensorSpec
 from fusetune.core.size import Range
 from fusetune.core.state import State
 from fusetune.core.view import Shape, View

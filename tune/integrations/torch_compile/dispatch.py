@@ -9,7 +9,7 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fusetune.frontends.torch.operators import CONVERTERS
+from fusetune.frontends.torch.converters.operators import CONVERTERS
 
 _Mode: Any = TorchDispatchMode
 

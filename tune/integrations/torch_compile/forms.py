@@ -14,7 +14,7 @@ from math import prod
 import torch
 
 from fusetune.core.arrays import DTYPES
-from fusetune.frontends.torch.node import dtype_name
+from fusetune.frontends.torch.converters.node import dtype_name
 
 CPU = torch.device("cpu")
 

@@ -18,8 +18,8 @@ from torch.export._trace import _ignore_backend_decomps
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
 from fusetune.core.errors import summarize
+from fusetune.frontends.torch.converters.operators import converter_of, is_complex
 from fusetune.frontends.torch.graphs import AtenGraph
-from fusetune.frontends.torch.operators import converter_of, is_complex
 from fusetune.frontends.torch.translate import RefusedNodes
 from fusetune.integrations.torch_compile.borders import Borders
 from fusetune.integrations.torch_compile.forms import CPU, Form

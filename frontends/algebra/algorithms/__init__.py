@@ -1,0 +1,1 @@
+"""Operators that take an algorithm of their own: sorts, scans, solvers and series."""

@@ -1,0 +1,1 @@
+"""The layers of neural networks, made of the operators in the folder above."""

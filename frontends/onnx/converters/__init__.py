@@ -1,0 +1,1 @@
+"""A converter for each of ONNX's operators."""

@@ -1,0 +1,1 @@
+"""A converter for each of torch's operators. operators.py collects them."""

@@ -1,0 +1,43 @@
+"""Every template for CPUs."""
+
+from fusetune.schedules.cpu.templates.attention import Attention
+from fusetune.schedules.cpu.templates.cached_attention import Prompt, Token
+from fusetune.schedules.cpu.templates.conv import DirectConv
+from fusetune.schedules.cpu.templates.depthwise import Depthwise
+from fusetune.schedules.cpu.templates.elementwise import Elementwise
+from fusetune.schedules.cpu.templates.extremum import Extremum
+from fusetune.schedules.cpu.templates.generic import Generic
+from fusetune.schedules.cpu.templates.group_norm import GroupNorm
+from fusetune.schedules.cpu.templates.grouped import GroupedElementwise, GroupedMatmul, GroupedRows
+from fusetune.schedules.cpu.templates.integer_depthwise import IntegerDepthwise
+from fusetune.schedules.cpu.templates.integer_gemm import IntegerConv, IntegerMatmul
+from fusetune.schedules.cpu.templates.matmul import Matmul
+from fusetune.schedules.cpu.templates.packed_gemm import PackedGemm
+from fusetune.schedules.cpu.templates.packed_gemv import PackedGemv
+from fusetune.schedules.cpu.templates.pool import Pool
+from fusetune.schedules.cpu.templates.rows import Rows
+from fusetune.schedules.cpu.templates.winograd import Winograd
+
+TEMPLATES = (
+    Matmul,
+    DirectConv,
+    Winograd,
+    Depthwise,
+    IntegerMatmul,
+    IntegerConv,
+    IntegerDepthwise,
+    PackedGemm,
+    PackedGemv,
+    Pool,
+    Rows,
+    GroupNorm,
+    Attention,
+    Prompt,
+    Token,
+    Elementwise,
+    Generic,
+    Extremum,
+    GroupedMatmul,
+    GroupedRows,
+    GroupedElementwise,
+)

@@ -1,0 +1,50 @@
+"""Every template for NVIDIA GPUs."""
+
+from fusetune.schedules.cuda.templates.attention import Attention
+from fusetune.schedules.cuda.templates.cached_attention import Prompt, Token
+from fusetune.schedules.cuda.templates.elementwise import Elementwise
+from fusetune.schedules.cuda.templates.gemv import Gemv, GemvAcross
+from fusetune.schedules.cuda.templates.generic import Generic
+from fusetune.schedules.cuda.templates.grouped import (
+    GroupedElementwise,
+    GroupedGemm,
+    GroupedGemv,
+    GroupedRows,
+    GroupedTensorGemm,
+)
+from fusetune.schedules.cuda.templates.integer_gemm import IntegerGemm
+from fusetune.schedules.cuda.templates.matmul import CoreGemm, TensorGemm
+from fusetune.schedules.cuda.templates.packed_matmul import PackedGemm, PackedGemv, PackedTensorGemm
+from fusetune.schedules.cuda.templates.pipelined_attention import PipelinedAttention
+from fusetune.schedules.cuda.templates.rows import Rows
+from fusetune.schedules.cuda.templates.transpose import Transpose
+from fusetune.schedules.cuda.templates.warpgroup_gemm import WarpgroupGemm
+from fusetune.schedules.cuda.templates.window import Depthwise, IntegerDepthwise, Pool
+
+TEMPLATES = (
+    CoreGemm,
+    TensorGemm,
+    WarpgroupGemm,
+    Gemv,
+    GemvAcross,
+    Depthwise,
+    IntegerGemm,
+    IntegerDepthwise,
+    PackedGemm,
+    PackedTensorGemm,
+    PackedGemv,
+    Pool,
+    Rows,
+    Attention,
+    PipelinedAttention,
+    Prompt,
+    Token,
+    Elementwise,
+    Transpose,
+    Generic,
+    GroupedGemm,
+    GroupedTensorGemm,
+    GroupedGemv,
+    GroupedRows,
+    GroupedElementwise,
+)

@@ -1,0 +1,265 @@
+"""A decoder's attention: for a prompt, and for one token."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from math import inf
+
+from tvm import tirx
+from tvm.tirx import PrimFunc
+
+from fusetune.core import families
+from fusetune.core.device import Gpu
+from fusetune.core.size import gcd
+from fusetune.core.workload import Workload
+from fusetune.schedules.caches import Cached, PromptAttention
+from fusetune.schedules.cuda import threads
+from fusetune.schedules.cuda.long_sums import ThreadSums
+from fusetune.schedules.cuda.occupancy import (
+    LAUNCH_SECONDS,
+    MEMORY_CYCLES,
+    SCHEDULERS,
+    LaunchCost,
+)
+from fusetune.schedules.cuda.team import Teams
+from fusetune.schedules.cuda.templates.attention import Attention
+from fusetune.schedules.cuda.tensor import Tensor, Writer
+from fusetune.schedules.cuda.threads import WARP
+from fusetune.schedules.elementwise import LIBRARY
+from fusetune.schedules.online_softmax import raise_peak
+from fusetune.schedules.row_operators import PEAK
+from fusetune.schedules.statements import (
+    Buffer,
+    Expr,
+    Index,
+    ceil_div,
+    define,
+    let,
+    parameter,
+    when,
+)
+from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
+
+_THREADS = 128
+_KEYS_AT_ONCE = 4
+"""A team has the loads of so many in flight."""
+
+
+class Prompt(PromptAttention[Gpu]):
+    name = "cuda.prompt_attention"
+    revision = 1
+    member = Attention
+
+    @property
+    def _appended(self) -> list[int]:
+        cached = self.cached
+        return [cached.tokens, cached.shared, max(cached.depth, cached.features)]
+
+    def own_launches(self) -> list[Launch]:
+        return [threads.covering(self._appended, _THREADS)]
+
+    def own_seconds(self) -> float:
+        return LAUNCH_SECONDS
+
+    def emit_append(self, new: Sequence[Buffer], caches: Sequence[Buffer], start: Buffer) -> None:
+        views = [each.view for each in self.workload.operands]
+        with threads.one_thread_each(self._appended, _THREADS) as (token, head, feature):
+            fits, first = self.cached.start(start, "int32")
+            pairs = zip(map(Tensor, new, views[1:]), map(Tensor, caches, views[3:]), strict=True)
+            for source, cache in pairs:
+                with when(tirx.And(fits, feature < cache.view.shape[2])):
+                    values = source.load([head, token, feature], 1)
+                    cache.store([head, first + token, feature], 1, values)
+
+
+class Token(Template[Gpu]):
+    """One query of each head. A block has one head, and one of the `splits` of the keys so far:
+
+    for each team's keys, a few at a time, with the features spread over its `team` members:
+        score = k · q; raise the peak; sums = sums × the peak's factor + weight × v
+    join the block's teams, and keep its peak, total and sums in scratch
+
+    The new key is the last of the last split, and is read where it lies. A second launch appends
+    it, joins each head's splits, and writes sums / total through the epilogue.
+    """
+
+    name = "cuda.token_attention"
+    revision = 1
+    computes = (families.CachedAttention,)
+
+    @classmethod
+    def accepts(cls, workload: Workload, device: Gpu) -> bool:
+        return Cached(workload).tokens == 1
+
+    @cached_property
+    def _cached(self) -> Cached:
+        return Cached(self.workload)
+
+    @property
+    def _heads(self) -> int:
+        return self._cached.shared * self._cached.group
+
+    @property
+    def _widest(self) -> int:
+        return max(self._cached.depth, self._cached.features)
+
+    @property
+    def _run(self) -> int:
+        return gcd(4, self._cached.depth, self._cached.features)
+
+    def _runs(self, knobs: Knobs) -> int:
+        """Those of a member."""
+        return ceil_div(self._widest, knobs["team"] * self._run)
+
+    def define_space(self) -> Space:
+        choices = {"splits": [1, 2, 4, 8, 16, 32], "threads": [128, 256], "team": [8, 16, 32]}
+        return Space(choices, lambda knobs: self._runs(knobs) * self._run <= 8)
+
+    def launches(self, knobs: Knobs) -> list[Launch]:
+        joining = threads.covering([self._heads, self._widest], _THREADS)
+        return [Launch((self._heads, knobs["splits"]), knobs["threads"]), joining]
+
+    def estimate(self, knobs: Knobs) -> Estimate:
+        cached, teams = self._cached, Teams(knobs["threads"], knobs["team"], False)
+        keys, held = cached.usual_start + 1, self._runs(knobs) * self._run
+        turns = ceil_div(keys, knobs["splits"] * teams.count * _KEYS_AT_ONCE)
+        instructions = turns * _KEYS_AT_ONCE * (3 * held + 30)
+        joining = knobs["splits"] * 20 / (1e6 * self.device.megahertz)
+        return LaunchCost(
+            blocks=self._heads * knobs["splits"],
+            threads=knobs["threads"],
+            registers=32 + held * (2 + 2 * _KEYS_AT_ONCE),
+            busy_cycles=instructions * knobs["threads"] / WARP / SCHEDULERS,
+            serial_cycles=(turns + 1) * (MEMORY_CYCLES + teams.reduction_cycles) + 2 * instructions,
+            dram_traffic=self.workload.touched_bytes,
+            l2_traffic=4 * self._heads * keys * (cached.depth + cached.features),
+        ).estimate(self.device, LAUNCH_SECONDS + joining, keys=keys, turns=turns)
+
+    def emit(self, knobs: Knobs) -> PrimFunc:
+        """A row of scratch has the sums, then the total, then the peak."""
+        cached, splits, pitch = self._cached, knobs["splits"], self._cached.features + 2
+
+        def body() -> None:
+            *tensors, start = (Tensor.declare(o, lambda view: view) for o in self.workload.operands)
+            writer = Writer.declare(self.workload, lambda view: view)
+            scratch = parameter(self._heads * splits * pitch)
+            with threads.launch(self.launches(knobs)[0]) as ((head, split), thread):
+                count = let(cached.start(start.buffer, "int32")[1] + 1)
+                span = let(split * count // splits), let((split + 1) * count // splits), count - 1
+                row = scratch, let((head * splits + split) * pitch)
+                self._emit_split(knobs, tensors, head, span, thread, row)
+            with threads.one_thread_each([self._heads, self._widest], _THREADS) as (head, feature):
+                fits, filled = cached.start(start.buffer, "int32")
+                for source, cache in zip(tensors[1:3], tensors[3:], strict=True):
+                    with when(tirx.all(fits, head < cached.shared, feature < cache.view.shape[2])):
+                        cache.store([head, filled, feature], 1, source.load([head, 0, feature], 1))
+                with when(feature < cached.features):
+                    _, total, sums = self._joined(
+                        splits, lambda n, at: scratch[(head * splits + n) * pitch + at], feature
+                    )
+                    writer.write([head, 0, feature], 1, lambda _: sums / total)
+
+        return define(body)
+
+    def _emit_split(
+        self,
+        knobs: Knobs,
+        tensors: Sequence[Tensor],
+        head: Index,
+        span: tuple[Index, Index, Index],
+        thread: Index,
+        row: tuple[Buffer, Index],
+    ) -> None:
+        cached, (q, k, v, keys, values), (low, high, newest) = self._cached, tensors, span
+        teams, run, features = (
+            Teams(knobs["threads"], knobs["team"], False),
+            self._run,
+            cached.features,
+        )
+        (team, member), held = teams.place(thread), self._runs(knobs) * run
+        shared, memory = let(head // cached.group), threads.shared(teams.count * (features + 2))
+
+        def read(*sources: tuple[Tensor, Index, Index, Sequence[Expr]]) -> Buffer:
+            """Add up the member's features of (tensor, head, token), each under its conditions."""
+            result = threads.filled(held, 0.0)
+            for tensor, own, token, conditions in sources:
+                with threads.unrolled(held // run) as number:
+                    first = let((number * teams.size + member) * run)
+                    exists = [first < tensor.view.shape[2], *conditions]
+                    loaded = tensor.load([own, token, first], run, exists)
+                    with threads.unrolled(run) as lane:
+                        at = number * run + lane
+                        threads.store(result, at, result[at] + loaded(lane))
+            return result
+
+        def read_key(new: Tensor, cache: Tensor, key: Index) -> Buffer:
+            is_old, is_new = [key < high, key < newest], [key < high, key >= newest]
+            return read((cache, shared, key, is_old), (new, shared, 0, is_new))
+
+        query, sums = read((q, head, 0, [])), threads.filled(held, 0.0)
+        peak, total = threads.filled(1, -inf), threads.filled(1, 0.0)
+        turns = ceil_div(high - low, teams.count * _KEYS_AT_ONCE)
+        longest = ceil_div(cached.capacity, knobs["splits"] * teams.count * _KEYS_AT_ONCE)
+        summing = ThreadSums.of_softmax(
+            sums, (total, peak), lambda _, column: column, longest * _KEYS_AT_ONCE, LIBRARY
+        )
+        with (
+            summing,
+            summing.loop(turns, _KEYS_AT_ONCE, longest=longest, kind=threads.rolled) as turn,
+        ):
+            own = [
+                let(low + (turn * _KEYS_AT_ONCE + n) * teams.count + team)
+                for n in range(_KEYS_AT_ONCE)
+            ]
+            loaded = [(read_key(k, keys, key), read_key(v, values, key)) for key in own]
+            scores = threads.filled(_KEYS_AT_ONCE, 0.0)
+            for number, (key_run, _) in enumerate(loaded):
+                with threads.unrolled(held) as at:
+                    threads.store(scores, number, query[at] * key_run[at] + scores[number])
+            teams.reduce(scores, operator.add, thread, None)
+            for number, (key, (_, value_run)) in enumerate(zip(own, loaded, strict=True)):
+                with when(key < high):
+                    score = threads.keep(scores[number] * cached.family.scale)
+                    raised, shift, factor = raise_peak(peak[0], score, threads.keep, LIBRARY)
+                    weight = threads.keep(LIBRARY.exp(score - shift))
+                    threads.store(peak, 0, raised)
+                    threads.store(total, 0, total[0] * factor + weight)
+                    with threads.unrolled(held) as at:
+                        threads.store(sums, at, sums[at] * factor + weight * value_run[at])
+
+        first = let(team * (features + 2))
+        with threads.unrolled(held // run) as number, threads.unrolled(run) as lane:
+            feature = let((number * teams.size + member) * run + lane)
+            with when(feature < features):
+                threads.store(memory, first + feature, sums[number * run + lane])
+        with when(threads.inside(member, 1)):
+            threads.store(memory, first + features, total[0])
+            threads.store(memory, first + features + 1, peak[0])
+        threads.barrier()
+        with threads.serial(ceil_div(features, knobs["threads"])) as turn:
+            feature = let(turn * knobs["threads"] + thread)
+            with when(feature < features):
+                joined = self._joined(
+                    teams.count, lambda n, at: memory[n * (features + 2) + at], feature
+                )
+                threads.store(row[0], row[1] + feature, joined[2])
+                with when(threads.inside(feature, 1)):
+                    threads.store(row[0], row[1] + features, joined[1])
+                    threads.store(row[0], row[1] + features + 1, joined[0])
+
+    def _joined(
+        self, count: int, read: Callable[[Index, Index], Expr], feature: Index
+    ) -> tuple[Expr, Expr, Expr]:
+        """Return the peak, the total and one feature's sum, of `count` rows as scratch has them."""
+        features, highest = self._cached.features, threads.filled(1, -inf)
+        with threads.serial(count) as number:
+            threads.store(highest, 0, PEAK.combine(highest[0], read(number, features + 1)))
+        peak, shift, _ = raise_peak(highest[0], highest[0], threads.keep, LIBRARY)
+        joined = threads.filled(2, 0.0)
+        with threads.serial(count) as number:
+            factor = threads.keep(LIBRARY.exp(read(number, features + 1) - shift))
+            for cell, at in enumerate((features, feature)):
+                threads.store(joined, cell, joined[cell] + factor * read(number, at))
+        return peak, joined[0], joined[1]

@@ -1,0 +1,1 @@
+"""What is stored in files, apart from record logs. Nothing here imports TVM."""
