@@ -34,6 +34,12 @@ def _adaptive_max_pool(rank: int, pool: Any, input: Any, output_size: Any, **opt
     counts = output_size if isinstance(output_size, list | tuple) else [output_size]
     if all(isinstance(each, int) and each == 1 for each in counts):
         return input.amax(list(range(-rank, 0)), keepdim=True)
+    if any(isinstance(each, torch.SymInt) for each in counts):
+        counts = [*counts] * (rank // len(counts))
+        pairs = zip(counts, input.shape[-rank:], strict=True)
+        return torch.ops.fusetune.adaptive_max_pool(
+            input, [n if c is None else c for c, n in pairs]
+        )
     return pool(input, output_size, **options)
 
 

@@ -116,7 +116,7 @@ def check(lines, ranges):
     for m, n in product(rows, ranges["n"]):
         # What lies beside the input would show in the results.
         x = torch.full((2 * m * n + 64,), torch.nan)[32:-32].normal_().view(2, m, n)
-        assert_close(module(x.numpy()), network(x).numpy(), 1e-4)
+        assert_close(module(x.numpy()), network(x.double()).numpy(), 1e-4)
     return module
 
 
@@ -128,6 +128,11 @@ def test_random_models_are_right_at_every_size(request):
 
 def test_a_start_is_clamped_although_the_length_stays():
     check(["x[..., -5::3]"], {"n": range(4, 12)})
+
+
+def test_an_adaptive_max_pool_may_have_a_count_that_follows_the_sizes():
+    lines = ["f.adaptive_max_pool1d(x, n + 3)", "f.adaptive_max_pool2d(x, (None, (n + 2) // 3))"]
+    assert len(check(lines, {"n": range(4, 30)}).variants) <= 2
 
 
 def test_an_output_may_be_empty():

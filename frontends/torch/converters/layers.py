@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import torch
+
 from fusetune.core.region import are_equal
 from fusetune.frontends.algebra.converters import Converter
 from fusetune.frontends.algebra.elementwise import rsqrt
@@ -254,7 +256,15 @@ _INTERPOLATING: dict[str, Converter] = {
     "_upsample_bicubic2d_aa": partial(_interpolate, -0.5, True),
 }
 
+_SYMBOLIC_MAX_POOL = "fusetune::adaptive_max_pool"
+"""ATen's own takes its counts as plain integers. respelling.py calls this one for symbols."""
+torch.library.define(_SYMBOLIC_MAX_POOL, "(Tensor x, SymInt[] counts) -> Tensor")
+torch.library.register_fake(
+    _SYMBOLIC_MAX_POOL, lambda x, counts: x.new_empty([*x.shape[: -len(counts)], *counts])
+)
+
 CONVERTERS: dict[str, Converter] = {
+    _SYMBOLIC_MAX_POOL: partial(pools.adaptive_pool, "max"),
     "convolution": _convolution,
     **{f"max_pool{n}d_with_indices": partial(_max_pool, n) for n in (2, 3)},
     **{f"avg_pool{n}d": partial(_average_pool, n) for n in (2, 3)},
