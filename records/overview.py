@@ -82,12 +82,22 @@ def _work(workload: Workload) -> dict[str, int]:
 
 
 def search_histories(index: RecordIndex, device: Device) -> dict[str, list[tuple[float, float]]]:
-    """Return the (seconds, model's ms) of each search, by its start."""
-    histories = defaultdict(list)
+    """Return the (seconds, model's ms) of each search, by its start. A search opens with a trial
+    of each kernel, and until those are over the model's time is partly a guess.
+    """
+    trials = defaultdict(list)
     groups = (records for (_, own), records in index.groups.items() if own == device)
-    for each in (record.search for records in groups for record in records if record.search):
-        histories[each.started].append((each.seconds, each.model_ms))
-    return {started: sorted(histories[started]) for started in sorted(histories)}
+    for number, records in enumerate(groups):
+        for each in filter(None, (record.search for record in records)):
+            trials[each.started].append((each.seconds, each.model_ms, number))
+
+    def after_opening(own: list[tuple[float, float, int]]) -> list[tuple[float, float]]:
+        kernels = [kernel for *_, kernel in own]
+        opening = next((n for n, each in enumerate(kernels) if each in kernels[:n]), len(own))
+        points = [(seconds, ms) for seconds, ms, _ in own]
+        return [each for each in points if each[0] > points[opening - 1][0]] or points[-1:]
+
+    return {started: after_opening(sorted(trials[started])) for started in sorted(trials)}
 
 
 def _curve(records: Sequence[Record]) -> tuple[float, ...]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import io
 from collections.abc import Callable, Sequence
+from dataclasses import astuple
 from html import escape
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from fusetune.core.device import Device
+from fusetune.core.device import Device, Rates
 from fusetune.records.index import RecordIndex
 from fusetune.records.overview import Overview, overviews_on, search_histories
 
@@ -42,12 +43,13 @@ th, td { padding: .2rem .6rem; border-bottom: 1px solid #ddd; text-align: left }
 }
 </style>
 <h1>fusetune report</h1>
-<p>A kernel lies above the roofline if its data stays in the cache, if it computes in fewer bits,
-or if Winograd saves it some of the operations that are counted.</p>
+<p>A kernel lies above the roofline if it computes in fewer bits, or if Winograd saves it some of
+the operations that are counted. The roofline is measured for the CPU that made this page, and
+nominal for any other device.</p>
 """
 
 
-def render(index: RecordIndex) -> str:
+def render(index: RecordIndex, rates_of: Callable[[Device], Rates] = Rates.nominal) -> str:
     parts = [_START]
     for device in index.devices:
         rows, histories = overviews_on(index, device), search_histories(index, device)
@@ -55,7 +57,7 @@ def render(index: RecordIndex) -> str:
             histories
         )
         plots += [_plot("Tuning curves of the slowest workloads", _curves, rows)]
-        plots += [_plot("Roofline, with the device's nominal limits", _roofline, rows, device)]
+        plots += [_plot("Roofline", _roofline, rows, rates_of(device))]
         parts += [f"<h2>{escape(str(device))}</h2>", f'<div class="plots">{"".join(plots)}</div>']
         parts += [f'<div class="table">{_table(rows)}</div>']
     return "\n".join([*parts, "</html>\n"])
@@ -95,17 +97,20 @@ def _curves(axes: Any, rows: Sequence[Overview]) -> None:
     axes.locator_params(axis="x", integer=True)
 
 
-def _roofline(axes: Any, rows: Sequence[Overview], device: Device) -> None:
+def _roofline(axes: Any, rows: Sequence[Overview], rates: Rates) -> None:
     """The slowest workloads have their numbers in the table."""
-    peak, bandwidth, _ = (each / 1e9 for each in device.roofline)
+    peak, bandwidth, cached = (each / 1e9 for each in astuple(rates))
     ridge = peak / bandwidth if min(peak, bandwidth) > 0 else 1
     points = [
         (number, row.flops / row.traffic_bytes, row.flops / row.time_ms / 1e6)
         for number, row in enumerate(rows, start=1)
         if row.time_ms and min(row.flops, row.traffic_bytes) > 0
     ]
-    across = np.sort([ridge / 8, ridge, ridge * 8, *(x for _, x, _ in points)])
+    across = np.sort(
+        [ridge / 8, ridge * bandwidth / (cached or 1), ridge, ridge * 8, *(x for _, x, _ in points)]
+    )
     axes.plot(across, np.minimum(peak, across * bandwidth), "k", label="main memory, and float32")
+    axes.plot(across, np.minimum(peak, across * cached), "k:", label="a cache, and float32")
     for number, x, y in points:
         axes.plot(x, y, "o", color=f"C{number - 1}" if number <= _CURVES else "silver", ms=4)
         if number <= _CURVES:

@@ -16,8 +16,8 @@ from fusetune.core.size import LIVE, Range, least, live
 from fusetune.core.view import View, coalesce
 from fusetune.core.workload import ANCHOR, Step, Workload
 from fusetune.schedules.composed import Composed, buffers_for, in_turn
-from fusetune.schedules.statements import Buffer, Expr
 from fusetune.schedules.template import D, Knobs
+from fusetune.tir.statements import Buffer, Expr
 
 _FILLED = "tokens in the cache"
 

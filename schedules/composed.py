@@ -13,8 +13,8 @@ from tvm.tirx.script import builder as tir
 
 from fusetune.core.operand import Operand
 from fusetune.core.workload import Workload
-from fusetune.schedules.statements import Buffer, define, parameter
 from fusetune.schedules.template import D, Estimate, Knobs, Launch, Space, Template
+from fusetune.tir.statements import Buffer, define, parameter
 
 
 class Composed(Template[D]):

@@ -1,18 +1,15 @@
-"""The arithmetic of epilogues and prologues, on scalars or vectors of float32.
-
-Truth is 1 or 0. Only `quantize` turns a NaN into a number.
-"""
+"""Writes the steps of epilogues and prologues as TIR, on scalars or vectors of float32."""
 
 import math
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from tvm import tirx
 
+from fusetune.core.scalars import SCALARS, Primitives, levels
 from fusetune.core.workload import ANCHOR, HALVES, INTERLEAVE, Step
-from fusetune.schedules.vectors import Expr, Let, clamped, converted, number, splat
+from fusetune.tir.vectors import Expr, Let, clamped, converted, number, splat
 
 _REQUANTIZE = "quantize and dequantize"
 
@@ -46,63 +43,19 @@ def minimum(a: Expr, b: Expr) -> Expr:
     return tirx.Select(tirx.Or(b < a, tirx.isnan(b)), b, a)
 
 
-def _operators(let: Let, functions: Functions) -> dict[str, Callable[..., Expr]]:
-    """Return each step's formula, by the name that it has in a workload."""
-
-    def sigmoid(x: Expr) -> Expr:
-        return 1.0 / (1.0 + functions.exp(-x))
-
-    def truth(test: Callable[..., Expr]) -> Callable[..., Expr]:
-        return lambda x, *rest: tirx.Select(test(x, *rest), number(1, x), number(0, x))
-
-    def rounded(x: Expr, scale: Expr, zero: Expr, low: Expr, high: Expr) -> Expr:
-        """Return a quantiser's result less its zero point. A NaN becomes the least."""
-        steps, least, most = let(x / scale), let(low - zero), let(high - zero)
-        raised = let(tirx.Select(least < steps, steps, least))
-        return functions.round(tirx.Select(raised < most, raised, most))
-
-    return {
-        "astype": lambda x: x,
-        # Spelled so, a zero point of 0 costs nothing.
-        "quantize": lambda x, scale, zero, *ends: rounded(x, scale, zero, *ends) - (0.0 - zero),
-        _REQUANTIZE: lambda factor, *quantizer: rounded(*quantizer) * factor,
-        "dequantize": lambda x, scale, zero: (x - zero) * scale,
-        "where": lambda condition, a, b: tirx.Select(condition > number(0, a), a, b),
-        "equal": truth(tirx.EQ),
-        # TVM's own is false for a NaN.
-        "not_equal": lambda a, b: 1.0 - truth(tirx.EQ)(a, b),
-        "less": truth(operator.lt),
-        "less_equal": truth(operator.le),
-        "greater": truth(operator.gt),
-        "greater_equal": truth(operator.ge),
-        "isnan": truth(tirx.isnan),
-        **dict.fromkeys(["logical_and", "bitwise_and"], operator.mul),
-        **dict.fromkeys(["logical_or", "bitwise_or"], tirx.max),
-        **dict.fromkeys(["logical_not", "bitwise_not"], lambda x: 1.0 - x),
-        "add": operator.add,
-        "subtract": operator.sub,
-        "multiply": operator.mul,
-        "divide": operator.truediv,
-        "power": tirx.power,
-        "negative": operator.neg,
-        "maximum": maximum,
-        "minimum": minimum,
-        "clip": partial(clamped, let=let),
-        "relu": lambda x: tirx.Select(x < number(0, x), number(0, x), x),
-        "leakyrelu": lambda x, slope: tirx.Select(x < number(0, x), x * slope, x),
-        "abs": tirx.abs,
-        "square": lambda x: x * x,
-        "sqrt": tirx.sqrt,
-        "rsqrt": lambda x: 1.0 / tirx.sqrt(x),
-        "exp": functions.exp,
-        "log": tirx.log,
-        "erf": functions.erf,
-        "tanh": functions.tanh,
-        "sigmoid": sigmoid,
-        "silu": lambda x: x * sigmoid(x),
-        "gelu": lambda x: x * functions.normal_cdf(x),
-        "gelu_tanh": lambda x: x * sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x)),
-    }
+def _primitives(let: Let, own: Functions) -> Primitives:
+    return Primitives(
+        let=let,
+        number=number,
+        select=tirx.Select,
+        equal=tirx.EQ,
+        maximum=maximum,
+        minimum=minimum,
+        either=tirx.max,
+        clamp=partial(clamped, let=let),
+        **{name: getattr(tirx, name) for name in ("isnan", "abs", "sqrt", "power", "log")},
+        **vars(own),
+    )
 
 
 def _literal(text: str, step: Step, like: Expr) -> Expr:
@@ -143,7 +96,10 @@ def apply_to_pairs(
     steps: Sequence[Step], anchor: Sides, extras: Sequence[Sides], let: Let, functions: Functions
 ) -> Sides:
     """Like `apply_steps`, for steps that take columns in pairs."""
-    operators, names = _operators(let, functions), [ANCHOR, *(f"x{i}" for i in range(len(extras)))]
+    primitives, names = (
+        _primitives(let, functions),
+        [ANCHOR, *(f"x{i}" for i in range(len(extras)))],
+    )
     values = {
         name: [let(converted(side, "float32")) for side in sides]
         for name, sides in zip(names, [anchor, *extras], strict=True)
@@ -151,7 +107,10 @@ def apply_to_pairs(
 
     def on_side(step: Step, side: int) -> Expr:
         args = (values[a][side] if a in values else _literal(a, step, anchor[0]) for a in step.args)
-        return let(operators[step.op](*args))
+        if step.op == _REQUANTIZE:
+            factor, *quantizer = args
+            return let(levels(primitives, *quantizer) * factor)
+        return let(SCALARS[step.op].formula(primitives, *args))
 
     result = values[ANCHOR]
     for position, step in enumerate(_without_round_trips(steps)):

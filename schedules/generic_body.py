@@ -16,8 +16,8 @@ from fusetune.core.view import View, axis_length
 from fusetune.core.workload import Workload
 from fusetune.operators.kernels import call_kernel
 from fusetune.schedules.elementwise import LIBRARY, apply_steps
-from fusetune.schedules.statements import parameter
 from fusetune.tir.sizes import tensor_type, variable, with_plain_buffers
+from fusetune.tir.statements import parameter
 from fusetune.tir.wide_indices import with_wide_indices
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tvm import tirx
 
 from fusetune.schedules.long_sums import ROW_CHAIN, rounded_away
-from fusetune.schedules.statements import Expr
+from fusetune.tir.statements import Expr
 from fusetune.tir.sum_blocks import Statement, Sum, assign, rewrite_sums
 
 

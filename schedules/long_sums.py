@@ -25,8 +25,8 @@ from tvm import tirx
 from fusetune.core.size import live, most
 from fusetune.schedules.elementwise import Functions
 from fusetune.schedules.online_softmax import raise_peak
-from fusetune.schedules.statements import Buffer, Expr, Index, Loop, ceil_div, let
-from fusetune.schedules.vectors import lanes_of, splat
+from fusetune.tir.statements import Buffer, Expr, Index, Loop, ceil_div, let
+from fusetune.tir.vectors import lanes_of, splat
 
 ROW_CHAIN = 64
 """The most additions in a block of a reduction or a pool, which torch sums pairwise."""

@@ -10,8 +10,8 @@ from tvm import tirx
 from fusetune.core.families import Attention
 from fusetune.core.workload import Workload
 from fusetune.schedules.elementwise import Functions, maximum
-from fusetune.schedules.statements import Expr, Index
-from fusetune.schedules.vectors import Let, number
+from fusetune.tir.statements import Expr, Index
+from fusetune.tir.vectors import Let, number
 
 
 def keys_needed(workload: Workload, last_query: Index) -> Index:

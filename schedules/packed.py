@@ -10,7 +10,7 @@ from fusetune.core.view import View
 from fusetune.core.words import BLOCK, PANEL, Form
 from fusetune.core.workload import Workload
 from fusetune.schedules.row_operators import RowOperator
-from fusetune.schedules.statements import Index, ceil_div
+from fusetune.tir.statements import Index, ceil_div
 
 
 def as_rows(view: View) -> View:

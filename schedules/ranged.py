@@ -16,10 +16,10 @@ from fusetune.core.size import LIVE, Range, live
 from fusetune.core.workload import Workload
 from fusetune.schedules.from_body import FromBody
 from fusetune.schedules.generic_blocks import USUAL_SIZES
-from fusetune.schedules.statements import Expr
 from fusetune.schedules.template import Schedule, Template
 from fusetune.tir.search import nodes
 from fusetune.tir.sizes import substituted
+from fusetune.tir.statements import Expr
 
 _ARITHMETIC = {
     tirx.Add: operator.add,

@@ -14,8 +14,8 @@ from fusetune.core.families import Rows
 from fusetune.core.view import View
 from fusetune.core.workload import Workload
 from fusetune.schedules.elementwise import Functions, maximum, minimum
-from fusetune.schedules.statements import Expr, Index, as_float
-from fusetune.schedules.vectors import Let
+from fusetune.tir.statements import Expr, Index, as_float
+from fusetune.tir.vectors import Let
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from functools import cache
 import numpy as np
 from tvm import tirx
 
-from fusetune.schedules.vectors import Expr, Let, clamped, number
+from fusetune.tir.vectors import Expr, Let, clamped, number
 
 # The first part has few enough bits for its product with any exponent to be exact.
 _LN2_HIGH = round(math.log(2) * 2**12) / 2**12

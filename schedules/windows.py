@@ -16,7 +16,7 @@ from fusetune.core.families.windowed import Windowed
 from fusetune.core.view import View
 from fusetune.core.workload import Workload
 from fusetune.schedules.long_sums import PRODUCT_CHAIN, ROW_CHAIN
-from fusetune.schedules.statements import Expr, Index
+from fusetune.tir.statements import Expr, Index
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from tvm import tirx
 
 from fusetune.core.words import BLOCK, GROUP, INT4_ZERO, Form
-from fusetune.schedules.statements import Expr, Index
-from fusetune.schedules.vectors import converted, lanes_of, splat
+from fusetune.tir.statements import Expr, Index
+from fusetune.tir.vectors import converted, lanes_of, splat
 
 
 def bits_as(value: Expr, dtype: str) -> Expr:

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from fusetune.core.view import View
 from fusetune.core.workload import Step, Workload
-from fusetune.schedules.statements import parameter
+from fusetune.tir.statements import parameter
 
 T = TypeVar("T")
 

@@ -10,8 +10,8 @@ from fusetune.core.families import Elementwise, Generic, Rows
 from fusetune.schedules.cpu import loops
 from fusetune.schedules.cpu.templates.matmul import Matmul
 from fusetune.schedules.cuda import threads
-from fusetune.schedules.statements import define, parameter
 from fusetune.schedules.template import Estimate, Launch, Space, Template
+from fusetune.tir.statements import define, parameter, serial
 
 FAULTS = ("none", "raises", "segfaults", "hangs", "one_wrong", "one_unwritten", "overruns")
 
@@ -37,7 +37,7 @@ class FaultyNegate(Template):
 
         def body():
             source, target = parameter(size), parameter(size)
-            with loops.serial(size - (fault == "one_unwritten")) as i:
+            with serial(size - (fault == "one_unwritten")) as i:
                 loops.store(target, i, -loops.load(source, i))
             if fault == "one_wrong":
                 loops.store(target, size - 1, loops.load(source, 0) + 1.0)
@@ -127,7 +127,7 @@ class Peeking(Preferred, FaultyNegate):
 
     def emit(self, knobs):
         size, dtype = self.workload.output.size, self.workload.output.dtype
-        each = loops.serial if self.device.kind == "cpu" else self._threads
+        each = serial if self.device.kind == "cpu" else self._threads
 
         def body():
             source, target = parameter(size, dtype), parameter(size, dtype)
@@ -162,9 +162,9 @@ class NaiveSum(FaultyNegate):
         def body():
             source, target = parameter(rows * length), parameter(rows)
             total = tir.alloc_buffer([1], dtype, scope="local", layout=None)
-            with loops.serial(rows) as row:
+            with serial(rows) as row:
                 tir.buffer_store(total, tirx.const(0, dtype), [0])
-                with loops.serial(length) as i:
+                with serial(length) as i:
                     term = loops.load(source, row * length + i).astype(dtype)
                     tir.buffer_store(total, total[0] + term, [0])
                 loops.store(target, row, total[0].astype("float32"))

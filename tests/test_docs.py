@@ -95,7 +95,7 @@ def test_the_recipe_adds_a_family(monkeypatch):
 
 @pytest.mark.parametrize("page", ["architecture", "walk-through", "templates"])
 def test_the_files_that_a_page_names_exist(page):
-    text = (ROOT / f"docs/{page}.md").read_text().replace("schedules/cpu/flat.py", "")
+    text = (ROOT / f"docs/{page}.md").read_text().replace("schedules/cpu/templates/flat.py", "")
     named = re.findall(r"`((?:tune|frontends|schedules|records|scripts|tests)/[\w/.]*)`", text)
     assert named and [each for each in named if not (ROOT / each).exists()] == []
 

@@ -9,14 +9,14 @@ from fusetune.search.tuner import Progress
 
 def search(reporter):
     with reporter.search() as report:
-        for trials, spent in enumerate([0.01, 0.12, 0.15, 0.57, 1.3], 1):
+        for trials, spent in enumerate([0.01, 0.27, 0.3, 0.57, 1.3], 1):
             report(Progress(spent, trials, 0.004))
 
 
 def test_a_file_gets_plain_lines(capsys):
     search(Reporter(True))
     assert capsys.readouterr().err.split("\n") == [
-        " 10%: trial 2, 4 ms so far",
+        " 25%: trial 2, 4 ms so far",
         " 50%: trial 4, 4 ms so far",
         "100%: trial 5, 4 ms so far",
         "",

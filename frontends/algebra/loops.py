@@ -14,14 +14,8 @@ from tvm import te, tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as tir
 
-from fusetune.core.size import Size, live
-from fusetune.tir.sizes import variable
-
-Expr = Any
-
-
-def long(number: int | Size) -> Expr:
-    return variable(number)
+from fusetune.core.size import live
+from fusetune.tir.statements import Expr, integer
 
 
 class Vector:
@@ -62,26 +56,9 @@ def fixed(value: Expr) -> Expr:
 
 @contextmanager
 def parallel(count: int) -> Iterator[Expr]:
-    with tir.parallel(long(0), long(count)) as index:
+    """Unlike `statements.parallel`, leave the index unbound, as TVM's schedules need it."""
+    with tir.parallel(integer(0), integer(count)) as index:
         yield index
-
-
-@contextmanager
-def serial(count: Expr) -> Iterator[Expr]:
-    with tir.serial(long(0), long(count) if isinstance(count, int | Size) else count) as index:
-        yield index
-
-
-@contextmanager
-def when(condition: Expr) -> Iterator[None]:
-    with tir.If(condition), tir.Then():
-        yield
-
-
-@contextmanager
-def while_(condition: Expr) -> Iterator[None]:
-    with tir.While(condition):
-        yield
 
 
 def by_statements(
@@ -105,11 +82,11 @@ def by_statements(
         return tirx.decl_buffer(shape, dtype, layout=None)
 
     results = te.extern(
-        [[long(size)] for size, _ in outputs],
+        [[integer(size)] for size, _ in outputs],
         list(inputs),
         body,
         dtype=[dtype for _, dtype in outputs],
         in_buffers=[declared(each.shape, each.dtype) for each in inputs],
-        out_buffers=[declared([long(size)], dtype) for size, dtype in outputs],
+        out_buffers=[declared([integer(size)], dtype) for size, dtype in outputs],
     )
     return results[0] if isinstance(results, list) else results

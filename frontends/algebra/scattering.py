@@ -14,9 +14,10 @@ import numpy as np
 from tvm import tirx
 
 from fusetune.frontends.algebra import loops
-from fusetune.frontends.algebra.loops import Expr, Vector, fixed, long
+from fusetune.frontends.algebra.loops import Vector, fixed
 from fusetune.frontends.algebra.tensor import Tensor, arrays_of, derived, emit_kernel
 from fusetune.tir.sizes import formula
+from fusetune.tir.statements import Expr, integer, serial, when
 
 _COLUMNS = 16
 """A cache line of float32."""
@@ -41,11 +42,11 @@ def _write(*operands: Any, reduction: str, length: int, count: int, width: int) 
             result[i] = table[i]
         with loops.parallel(size // (length * width) * groups) as number:
             plane, first = fixed(number // groups), fixed(number % groups * _COLUMNS)
-            columns = fixed(tirx.min(width - first, long(_COLUMNS)))
-            with loops.serial(count) as step, loops.serial(columns) as column:
+            columns = fixed(tirx.min(width - first, integer(_COLUMNS)))
+            with serial(count) as step, serial(columns) as column:
                 source = (plane * count + step) * width + first + column
                 place = fixed(places[plane * count + step if is_shared else source])
-                with loops.when(tirx.And(place >= 0, place < length)):
+                with when(tirx.And(place >= 0, place < length)):
                     at = (plane * length + place) * width + first + column
                     result[at] = _combined(reduction, result[at], updates[source])
 

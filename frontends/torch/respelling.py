@@ -43,6 +43,11 @@ def _adaptive_max_pool(rank: int, pool: Any, input: Any, output_size: Any, **opt
     return pool(input, output_size, **options)
 
 
+def _adaptive_avg_pool1d(_own: Any, input: torch.Tensor, output_size: Any) -> Any:
+    (count,) = output_size if isinstance(output_size, list | tuple) else [output_size]
+    return torch.nn.functional.adaptive_avg_pool2d(input.unsqueeze(-2), (1, count)).squeeze(-2)
+
+
 def _take_along_dim(
     _own: Any, input: torch.Tensor, indices: torch.Tensor, dim: int | None = None
 ) -> Any:
@@ -57,6 +62,7 @@ def _take_along_dim(
 _SPELLINGS: dict[str, Callable[..., Any]] = {
     **{f"{k}_pool{n}d": partial(_pool, k, n) for k in ("avg", "max") for n in (1, 2, 3)},
     **{f"adaptive_max_pool{n}d": partial(_adaptive_max_pool, n) for n in (1, 2, 3)},
+    "adaptive_avg_pool1d": _adaptive_avg_pool1d,
     "take_along_dim": _take_along_dim,
 }
 """Each takes torch's own function first."""

@@ -6,7 +6,7 @@ Estimates rank schedules, also across templates, until the cost model has learnt
 from __future__ import annotations
 
 from fusetune.core.device import Cpu
-from fusetune.schedules.statements import ceil_div
+from fusetune.tir.statements import ceil_div
 
 SECONDS_PER_CYCLE = 1 / 3e9
 LAUNCH_CYCLES = 3000

@@ -14,8 +14,8 @@ from fusetune.core.device import Cpu
 from fusetune.core.families.integer import IntegerProduct
 from fusetune.core.workload import Workload
 from fusetune.schedules.cpu import loops
-from fusetune.schedules.statements import Expr
-from fusetune.schedules.vectors import converted, lanes_of, splat
+from fusetune.tir.statements import Expr
+from fusetune.tir.vectors import converted, lanes_of, splat
 
 # x86 names its instructions by the width of their vectors, here in lanes of 32 bits.
 _PAIRS_OF_WORDS = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}

@@ -20,17 +20,20 @@ from fusetune.schedules.cpu import costs, loops
 from fusetune.schedules.cpu import register_tile as rt
 from fusetune.schedules.cpu.loops import Tensor
 from fusetune.schedules.cpu.writer import Writer
-from fusetune.schedules.statements import (
+from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
+from fusetune.tir.statements import (
     Buffer,
     Expr,
     Index,
     ceil_div,
     known_or,
     let,
+    parallel,
     parameter,
+    serial,
+    unrolled,
     when,
 )
-from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
 
 Place = Callable[[Index, Index, Index], Sequence[Index]]
 """From (batch, row, column) to the writer's indices."""
@@ -238,9 +241,9 @@ class Gemm(Template[Cpu]):
         width = knobs["vectors"] * lanes
         panels = ceil_div(columns, width)
         source, packed = Tensor(right, self.right, lanes), parameter(self.packed_size(knobs))
-        with loops.parallel(batches, panels) as (batch, panel):
+        with parallel(batches, panels) as (batch, panel):
             for size in loops.tile_sizes(panel, columns, width):
-                with loops.serial(depth) as k:
+                with serial(depth) as k:
                     row = let(((batch * panels + panel) * depth + k) * width)
                     if not isinstance(size, int):
                         loops.store(packed, row, loops.splat(0.0, width), width)
@@ -317,7 +320,7 @@ class Gemm(Template[Cpu]):
             if chunks > 1 and not is_rounded:
                 take_up(lambda earlier, _: earlier)
             if knobs["prefetch_output"] and not turned:
-                with when(chunk == chunks - 1), loops.unrolled(sums.rows) as row:
+                with when(chunk == chunks - 1), unrolled(sums.rows) as row:
                     for column in range(0, known_or(size, width), writer.columns_in_a_line):
                         writer.prefetch(place(batch, first_row + row, first_column + column))
             start = let(((batch * panels + panel) * depth + chunk * (depth // chunks)) * line)
@@ -344,11 +347,11 @@ class Gemm(Template[Cpu]):
                         at = place(batch, first_row + row, first_column + column)
                         writer.write(at, value, used)
 
-        with loops.parallel(batches, blocks.count, panels) as (batch, block, panel):
+        with parallel(batches, blocks.count, panels) as (batch, block, panel):
             (first_tile, end_tile), lookahead = blocks.span(block), blocks.lookahead(line)
             if last_chunk:
                 partial = loops.workspace(blocks.longest * height * width, self.arithmetic.sums)
-            with loops.serial(chunks) as chunk, loops.serial(first_tile, end_tile) as tile:
+            with serial(chunks) as chunk, serial(first_tile, end_tile) as tile:
                 for size in loops.tile_sizes(panel, columns, width):
                     for count in loops.tile_sizes(tile, rows, height):
                         emit_tile(count, size)
@@ -377,14 +380,14 @@ class Gemm(Template[Cpu]):
         low = let(loops.smaller((first + lanes - 1) // lanes * lanes, end))
         vectors = let((end - low) // lanes)
         by_column, strip = Tensor(sums.buffer, sums.view.permute([1, 0])), _STRIP_ROWS // lanes
-        with loops.serial((vectors + strip - 1) // strip) as number:
+        with serial((vectors + strip - 1) // strip) as number:
             stop = let(loops.smaller((number + 1) * strip, vectors))
-            with loops.serial(columns) as column, loops.serial(number * strip, stop) as vector:
+            with serial(columns) as column, serial(number * strip, stop) as vector:
                 row = let(low + vector * lanes)
                 *outer, along, across = place(row, column)
                 values = by_column.load([column, row - first], lanes)
                 turned.write([*outer, across, along], values, lanes)
-        with loops.serial(first, end - vectors * lanes) as number:
+        with serial(first, end - vectors * lanes) as number:
             row = let(tirx.Select(number < low, number, number + vectors * lanes))
             for column, count in loops.tiles(columns, lanes):
                 plain.write(place(row, column), sums.load([row - first, column], count), count)

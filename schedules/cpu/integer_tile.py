@@ -12,7 +12,7 @@ from tvm import tirx
 from fusetune.schedules.cpu import loops
 from fusetune.schedules.cpu.dots import Dot
 from fusetune.schedules.cpu.register_tile import RegisterTile, pack_panels
-from fusetune.schedules.statements import Buffer, Expr, Index, let
+from fusetune.tir.statements import Buffer, Expr, Index, let, unrolled
 
 WORD = 4
 """Bytes in a lane."""
@@ -30,9 +30,9 @@ class IntegerTile(RegisterTile):
         super().__init__(*shape, dtype="int32")
         self._dot, size = dot, WORD * self.lanes
         factor = let(loops.splat(-zero.astype("int32"), self.lanes))
-        with loops.unrolled(self.vectors) as vector:
+        with unrolled(self.vectors) as vector:
             start = let(factor * as_words(loops.load(packed, totals + vector * size, size)))
-            with loops.unrolled(self.rows) as row:
+            with unrolled(self.rows) as row:
                 self.put(row, vector, start)
 
     def add(self, row: Index, vector: Index, words: Expr, packed: Buffer, start: Index) -> None:
@@ -46,7 +46,7 @@ class IntegerTile(RegisterTile):
     def _multiply_add(self, scalars: Sequence[Expr], panel: Buffer, start: Index) -> None:
         for row, word in enumerate(scalars):
             repeated = let(loops.splat(word, self.lanes))
-            with loops.unrolled(self.vectors) as vector:
+            with unrolled(self.vectors) as vector:
                 self.add(
                     row, vector, repeated, panel, start + vector * self.lanes * self._dot.depth
                 )

@@ -7,8 +7,8 @@ from contextlib import AbstractContextManager
 
 from fusetune.schedules.cpu import loops
 from fusetune.schedules.long_sums import Cell, LongSums
-from fusetune.schedules.statements import Buffer, Expr, Index
-from fusetune.schedules.vectors import lanes_of
+from fusetune.tir.statements import Buffer, Expr, Index, serial, unrolled
+from fusetune.tir.vectors import lanes_of
 
 _MOST_ON_STACK = 4096
 
@@ -28,15 +28,15 @@ class VectorSums(LongSums):
         return loops.keep(value)
 
     def _serial(self, count: Index) -> AbstractContextManager[Index]:
-        return loops.serial(count)
+        return serial(count)
 
 
 def in_registers(sums: Buffer, lanes: int, additions: Index, chain: int) -> VectorSums:
-    """Return the context for a whole array of `loops.registers`, in vectors of `lanes`."""
+    """Return the context for a whole array of `registers`, in vectors of `lanes`."""
     size = int(sums.ty.shape[0])
 
     def cells() -> Iterator[Cell]:
-        with loops.unrolled(size // lanes) as vector:
+        with unrolled(size // lanes) as vector:
             yield Cell(sums, vector * lanes, vector * lanes, lanes)
 
     return VectorSums(cells, size, additions, chain)

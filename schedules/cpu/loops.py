@@ -9,27 +9,31 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
-from math import prod
 
 from tvm import tirx
 from tvm.tirx.script import builder as tir
 
 from fusetune.core.size import Size, gcd, live
 from fusetune.core.view import View
-from fusetune.schedules.statements import Buffer, Expr, Index, Loop, branches, let, unravel
-from fusetune.schedules.vectors import converted
-from fusetune.schedules.vectors import splat as splat
+from fusetune.tir.statements import (
+    Buffer,
+    Expr,
+    Index,
+    Loop,
+    branches,
+    integer,
+    let,
+    registers,
+    serial,
+)
+from fusetune.tir.vectors import converted
+from fusetune.tir.vectors import splat as splat
 
 LINE = 16
 """float32 elements in a cache line."""
 ABREAST = 4
 """A long formula waits on each of its steps. On this many registers at once, the waits overlap."""
-
-
-def integer(value: Index) -> Expr:
-    return tirx.IntImm("int64", value) if isinstance(value, int) else live(value)
 
 
 def part(vector: Expr, start: int, lanes: int) -> Expr:
@@ -115,13 +119,6 @@ def prefetch(buffer: Buffer, position: Index, *, once: bool = False) -> None:
     tir.evaluate(tirx.call_intrin("void", "tirx.prefetch", address, read, levels, data_cache))
 
 
-def registers(size: int, dtype: str = "float32") -> Buffer:
-    """Allocate a small array, which stays in registers if only constants index it."""
-    # Without the annotation TVM takes even a "local" buffer from its workspace pool.
-    on_stack = {"disable_lower_builtin": True}
-    return tir.alloc_buffer([integer(size)], dtype, layout=None, annotations=on_stack)
-
-
 def filled(value: float, size: int) -> Buffer:
     array = registers(size)
     store(array, 0, splat(value, size), size)
@@ -141,27 +138,6 @@ def stack(size: int, dtype: str = "float32") -> tuple[Buffer, Index]:
 def workspace(size: int, dtype: str = "float32") -> Buffer:
     """Allocate a buffer from the running thread's pool, for the rest of the enclosing loop body."""
     return tir.alloc_buffer([integer(size)], dtype, layout=None)
-
-
-@contextmanager
-def serial(start: Index, stop: Index | None = None) -> Iterator[Index]:
-    if stop is None:
-        start, stop = 0, start
-    with tir.serial(integer(start), integer(stop)) as index:
-        yield index
-
-
-@contextmanager
-def unrolled(extent: int) -> Iterator[Index]:
-    with tir.unroll(integer(0), integer(extent)) as index:
-        yield index
-
-
-@contextmanager
-def parallel(*extents: int) -> Iterator[list[Index]]:
-    """Loop over a grid. Each thread takes one contiguous, equal run of it."""
-    with tir.parallel(integer(0), integer(prod(extents))) as task:
-        yield unravel(task, extents)
 
 
 def share(part: Index, parts: int, length: int) -> tuple[Index, Index]:

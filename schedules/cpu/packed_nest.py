@@ -25,19 +25,22 @@ from fusetune.schedules.cpu.staged_rows import StagedRows
 from fusetune.schedules.cpu.writer import Writer
 from fusetune.schedules.long_sums import PRODUCT_CHAIN
 from fusetune.schedules.packed import PackedProduct, as_rows
-from fusetune.schedules.statements import (
+from fusetune.schedules.template import Estimate, Knobs, Launch, Template
+from fusetune.schedules.words import bits_as, field, like
+from fusetune.tir.statements import (
     Buffer,
     Expr,
     Index,
     ceil_div,
     define,
+    integer,
     let,
+    parallel,
     parameter,
+    serial,
     when,
 )
-from fusetune.schedules.template import Estimate, Knobs, Launch, Template
-from fusetune.schedules.vectors import converted
-from fusetune.schedules.words import bits_as, field, like
+from fusetune.tir.vectors import converted
 
 UNPACKING = {"float32": 0, "bf16": 1, "int8": 1.5, "int4": 2.5}
 """Instructions for each vector of weights."""
@@ -149,23 +152,23 @@ class PackedNest(Template[Cpu]):
             )
             weights = list(map(Tensor, norm, views))
             writer = Writer.declare(self.workload, as_rows, lanes)
-            with loops.parallel(knobs["parts"], blocks) as (part, block):
+            with parallel(knobs["parts"], blocks) as (part, block):
                 first, end = loops.share(block, blocks, ceil_div(product.rows, height))
                 offsets = self.needs_offsets and product.form.has_groups
                 rows = StagedRows(product, longest * height, chunks, lanes, offsets=offsets)
                 dtype = "float64" if chunks > PRODUCT_CHAIN else "float32"
                 kept = loops.workspace((longest if chunks > 1 else 1) * height * width, dtype)
-                with loops.serial((end - first) * height) as row:
+                with serial((end - first) * height) as row:
                     source = let(loops.smaller(first * height + row, product.rows - 1))
                     rows.fill(row, left, source, weights)
                 low, high = loops.share(part, knobs["parts"], product.panels)
                 gap = let(ceil_div(high - low, knobs["panels"]))
-                with when(end > first), loops.serial(gap) as step, loops.serial(chunks) as chunk:
+                with when(end > first), serial(gap) as step, serial(chunks) as chunk:
                     strip = Strip(words, let(low + step), gap, high, knobs["panels"])
                     for tile, sums in self._tile_products(knobs, strip, rows, chunk, end - first):
                         start = let(tile * height * width) if chunks > 1 else 0
                         self._keep(sums, (kept, start), rows, tile * height, chunk)
-                        with when(tirx.EQ(chunk, loops.integer(chunks - 1))):
+                        with when(tirx.EQ(chunk, integer(chunks - 1))):
                             top = let((first + tile) * height)
                             self._write(writer, strip, (kept, start), top, height)
 
@@ -219,11 +222,11 @@ class PackedNest(Template[Cpu]):
         self, writer: Writer, strip: Strip, kept: tuple[Buffer, Index], top: Index, height: int
     ) -> None:
         product, (buffer, start) = self.product, kept
-        with loops.serial(strip.count) as number:
+        with serial(strip.count) as number:
             panel = let(strip.first + number * strip.gap)
             with (
                 when(panel < strip.end),
-                loops.serial(loops.smaller(height, product.rows - top)) as row,
+                serial(loops.smaller(height, product.rows - top)) as row,
             ):
                 for size in loops.tile_sizes(panel, product.columns, PANEL):
                     own = start + (row * strip.count + number) * PANEL

@@ -19,8 +19,18 @@ from fusetune.schedules.cpu.long_sums import VectorSums, in_registers
 from fusetune.schedules.cpu.loops import LINE
 from fusetune.schedules.cpu.writer import Writer
 from fusetune.schedules.long_sums import PRODUCT_CHAIN
-from fusetune.schedules.statements import Buffer, Expr, Index, ceil_div, known_or, let
-from fusetune.schedules.vectors import converted
+from fusetune.tir.statements import (
+    Buffer,
+    Expr,
+    Index,
+    ceil_div,
+    known_or,
+    let,
+    registers,
+    serial,
+    unrolled,
+)
+from fusetune.tir.vectors import converted
 
 _MOST_ROWS = 14
 """The addresses of more rows no longer fit the general registers."""
@@ -84,12 +94,12 @@ class RegisterTile:
         self, rows: int, vectors: int, lanes: int, start: float = 0, dtype: str = "float32"
     ) -> None:
         self.rows, self.vectors, self.lanes, self.dtype = rows, vectors, lanes, dtype
-        self._sums = loops.registers(rows * vectors * lanes, dtype)
+        self._sums = registers(rows * vectors * lanes, dtype)
         for row, vector in self.cells():
             self.put(row, vector, loops.splat(tirx.const(start, dtype), lanes))
 
     def cells(self) -> Iterator[tuple[Index, Index]]:
-        with loops.unrolled(self.rows) as row, loops.unrolled(self.vectors) as vector:
+        with unrolled(self.rows) as row, unrolled(self.vectors) as vector:
             yield row, vector
 
     def get(self, row: Index, vector: Index) -> Expr:
@@ -120,11 +130,11 @@ class RegisterTile:
             if writer.pairs and abreast > 1:
                 # The halves of an even number of vectors are whole vectors.
                 abreast -= abreast % 2
-            with loops.serial(rows) as row:
+            with serial(rows) as row:
                 for column, used in loops.wide_tiles(columns, lanes, abreast):
                     yield row, column, loops.load(stacked, first + row * width + column, used), used
             return
-        with loops.unrolled(self.rows) as row:
+        with unrolled(self.rows) as row:
             for vector in range(self.vectors):
                 used = min(lanes, columns - vector * lanes)
                 yield row, vector * lanes, loops.part(self.get(row, vector), 0, used), used
@@ -157,7 +167,7 @@ class RegisterTile:
             offset, step = 0, 0
             for number, (extent, outer_stride) in enumerate(outer):
                 index = nest.enter_context(
-                    loops.serial(*self.needed)
+                    serial(*self.needed)
                     if self.needed and not number
                     else summing.loop(extent, axis_length(depth[number + 1 :]))
                 )
@@ -173,7 +183,7 @@ class RegisterTile:
                     in_a_line = 4 * LINE // np.dtype(str(panel.ty.dtype)).itemsize
                     for line in range(0, size * ahead.usual_share, in_a_line):
                         loops.prefetch(panel, target + line)
-                with loops.unrolled(size) as k:
+                with unrolled(size) as k:
                     column = offset + (start + k * gap) * stride
                     scalars = [self._read(left, row + column) for row in row_starts]
                     self._multiply_add(
@@ -186,7 +196,7 @@ class RegisterTile:
     def _multiply_add(self, scalars: Sequence[Expr], panel: Buffer, start: Index) -> None:
         for row, scalar in enumerate(scalars):
             repeated = let(loops.splat(scalar, self.lanes))
-            with loops.unrolled(self.vectors) as vector:
+            with unrolled(self.vectors) as vector:
                 weights = loops.load(panel, start + vector * self.lanes, self.lanes)
                 self.put(
                     row, vector, repeated * converted(weights, "float32") + self.get(row, vector)

@@ -6,16 +6,16 @@ from tvm import tirx
 
 from fusetune.schedules.cpu import loops
 from fusetune.schedules.cpu.loops import Tensor
-from fusetune.schedules.statements import Expr, Index
-from fusetune.schedules.vectors import converted
+from fusetune.tir.statements import Expr, Index, registers, serial, unrolled
+from fusetune.tir.vectors import converted
 
 
 class Square:
     """As many vectors of float32 as each has lanes. What is not `put` is zero."""
 
     def __init__(self, lanes: int) -> None:
-        self._lanes, self._cells = lanes, loops.registers(lanes * lanes)
-        with loops.unrolled(lanes) as row:
+        self._lanes, self._cells = lanes, registers(lanes * lanes)
+        with unrolled(lanes) as row:
             self.put(row, loops.splat(0.0, lanes))
 
     def get(self, row: Index) -> Expr:
@@ -30,7 +30,7 @@ class Square:
         lanes, half = self._lanes, self._lanes
         while half := half // 2:
             upper = [i + (lanes - half if i & half else 0) for i in range(lanes)]
-            with loops.unrolled(lanes // half // 2) as block, loops.unrolled(half) as offset:
+            with unrolled(lanes // half // 2) as block, unrolled(half) as offset:
                 rows = [(2 * block + side) * half + offset for side in (0, 1)]
                 pair = [loops.keep(self.get(row)) for row in rows]
                 for row, shift in zip(rows, (0, half), strict=True):
@@ -50,13 +50,13 @@ def columns(source: Tensor, first: Index, count: int, lanes: int) -> Iterator[tu
     """Loop over the first axis of [element, row], giving each element of `count` rows."""
     length, rows = source.view.shape[0], turned(source, lanes)
     if rows is None or count != lanes:
-        with loops.serial(length) as index:
+        with serial(length) as index:
             yield index, source.load([index, first], count)
         return
     for start, size in loops.tiles(length, lanes):
         square = Square(lanes)
-        with loops.unrolled(lanes) as row:
+        with unrolled(lanes) as row:
             square.put(row, rows.load([first + row, start], size))
         square.transpose()
-        with loops.unrolled(size) as column:
+        with unrolled(size) as column:
             yield start + column, square.get(column)

@@ -21,9 +21,9 @@ from fusetune.schedules.cpu.writer import FUNCTIONS
 from fusetune.schedules.long_sums import ROW_CHAIN
 from fusetune.schedules.packed import PackedProduct
 from fusetune.schedules.row_operators import PEAK, SUM, Reducer
-from fusetune.schedules.statements import Buffer, Expr, Index, let
-from fusetune.schedules.vectors import converted
 from fusetune.schedules.words import bits_as
+from fusetune.tir.statements import Buffer, Expr, Index, let, serial
+from fusetune.tir.vectors import converted
 
 _INT16_PEAK = 32767
 _SUM_PEAK = 0.99 * 2**31
@@ -75,7 +75,7 @@ class StagedRows:
         if self._product.norm:
             self._normalise(start, norm)
         if self._is_integer:
-            with loops.serial(self._chunks) as chunk:
+            with serial(self._chunks) as chunk:
                 self._round(row, chunk)
 
     def _normalise(self, start: Index, weights: Sequence[Tensor]) -> None:
@@ -97,7 +97,7 @@ class StagedRows:
         first, end = self.blocks_of(chunk)
         start, width = let(first * BLOCK), loops.ABREAST * self._lanes
         peaks, totals = (loops.filled(0.0, width) for _ in range(2))
-        with loops.serial(first * (BLOCK // width), end * (BLOCK // width)) as number:
+        with serial(first * (BLOCK // width), end * (BLOCK // width)) as number:
             sizes = loops.keep(tirx.abs(loops.load(self._floats, number * width, width)))
             for cell, reducer in ((peaks, PEAK), (totals, SUM)):
                 loops.store(cell, 0, reducer.combine(loops.load(cell, 0, width), sizes), width)
@@ -107,7 +107,7 @@ class StagedRows:
         scale = loops.keep(PEAK.combine(bound, loops.keep(peak + _LEAST_SCALE)))
         loops.store(self._scales, row * self._chunks + chunk, scale)
         inverse = loops.keep(loops.splat(1.0 / scale, GROUP))
-        with loops.serial((end - first) * (BLOCK // GROUP)) as group:
+        with serial((end - first) * (BLOCK // GROUP)) as group:
             at = let(start + group * GROUP)
             steps = FUNCTIONS.round(loops.load(self._floats, at, GROUP) * inverse)
             integers = loops.keep(converted(steps, "int32"))

@@ -28,8 +28,19 @@ from fusetune.schedules.cpu import loops
 from fusetune.schedules.cpu.cook_toom import transforms
 from fusetune.schedules.cpu.register_tile import RegisterTile
 from fusetune.schedules.cpu.winograd_patches import Patch, Plan, combine
-from fusetune.schedules.statements import Buffer, Expr, Index, branches, ceil_div, let, when
-from fusetune.schedules.vectors import lanes_of
+from fusetune.tir.statements import (
+    Buffer,
+    Expr,
+    Index,
+    branches,
+    ceil_div,
+    integer,
+    let,
+    registers,
+    serial,
+    when,
+)
+from fusetune.tir.vectors import lanes_of
 
 Write = Callable[[Index, Index, Index, Expr], None]
 """Writes a vector at an output's (y, x) in the patch, and at a first filter in the panel."""
@@ -55,11 +66,11 @@ def gains_of(taps: NDArray[Any]) -> NDArray[Any]:
 
 
 def _has(outputs: Expr, y: Index, x: Index) -> Expr:
-    return (outputs >> loops.integer(y * _ROW + x)) & loops.integer(1) > 0
+    return (outputs >> integer(y * _ROW + x)) & integer(1) > 0
 
 
 def _lowest_bits(count: Index) -> Expr:
-    return (loops.integer(1) << loops.integer(count)) - 1
+    return (integer(1) << integer(count)) - 1
 
 
 class UnevenPatches:
@@ -101,14 +112,14 @@ class UnevenPatches:
             results, first = loops.stack(plan.m * plan.width)
             with when(direct > 0):
                 self._copy(patch, let(panel // plan.bundle_panels))
-            with loops.serial(plan.m) as y:
+            with serial(plan.m) as y:
                 with when(direct >> y * _ROW & _lowest_bits(_ROW) > 0):
-                    with loops.serial(ceil_div(size, self._lanes)) as vector:
+                    with serial(ceil_div(size, self._lanes)) as vector:
                         sums = self._convolve(y, panel, vector * self._lanes)
                         for x, _ in sums.cells():
                             at = first + x * plan.width + vector * self._lanes
                             loops.store(results, at, sums.get(x, 0), self._lanes)
-                with loops.serial(plan.m) as x, when(_has(rest, y, x)):
+                with serial(plan.m) as x, when(_has(rest, y, x)):
                     for start, lanes in loops.tiles(size, self._lanes):
                         value = loops.load(results, first + x * plan.width + start, lanes)
                         write(y, x, start, let(loops.either(_has(direct, y, x), value, 0, lanes)))
@@ -119,7 +130,7 @@ class UnevenPatches:
     def _existing(self, patch: Patch) -> Expr:
         pairs = zip(self._extents, patch.origin, strict=True)
         rows, columns = (loops.smaller(extent - first, self._plan.m) for extent, first in pairs)
-        each_row = loops.integer(sum(1 << y * _ROW for y in range(self._plan.m)))
+        each_row = integer(sum(1 << y * _ROW for y in range(self._plan.m)))
         return let(_lowest_bits(columns) * each_row & _lowest_bits(rows * _ROW))
 
     def _probes(self, patch: Patch) -> list[list[Index]]:
@@ -148,9 +159,9 @@ class UnevenPatches:
         A window with a NaN gives NaN either way, unless that lies in another bundle's channels.
         """
         plan, energies = self._plan, loops.filled(0.0, (self._plan.side + 1) * _ROW)
-        with loops.serial(plan.side) as y:
+        with serial(plan.side) as y:
             row = loops.filled(0.0, _ROW * self._lanes)
-            with loops.serial(plan.side) as x:
+            with serial(plan.side) as x:
                 own = self._energy(patch, patch.pixel(y, x))
                 loops.store(row, x * self._lanes, own, self._lanes)
             vectors = [loops.load(row, x * self._lanes, self._lanes) for x in range(_ROW)]
@@ -162,16 +173,14 @@ class UnevenPatches:
 
         whole = loops.folded(total(range(0, plan.side * _ROW, _ROW)), operator.add)
         least = tirx.Select(whole < inf, whole * _LEAST_SHARE[plan.m] - _FAINT, loops.splat(nan, 1))
-        least, found = loops.keep(loops.splat(least, _ROW)), loops.registers(2 * _ROW, "int64")
-        none = loops.splat(loops.integer(0), _ROW)
-        loops.store(found, 0, loops.splat(loops.integer(0), 2 * _ROW), 2 * _ROW)
-        with loops.serial(plan.m) as y:
+        least, found = loops.keep(loops.splat(least, _ROW)), registers(2 * _ROW, "int64")
+        none = loops.splat(integer(0), _ROW)
+        loops.store(found, 0, loops.splat(integer(0), 2 * _ROW), 2 * _ROW)
+        with serial(plan.m) as y:
             windows = total(
                 [(y + down) * _ROW + across for down in range(3) for across in range(3)]
             )
-            bits = loops.splat(loops.integer(1), _ROW) << tirx.Ramp(
-                y * _ROW, loops.integer(1), _ROW
-            )
+            bits = loops.splat(integer(1), _ROW) << tirx.Ramp(y * _ROW, integer(1), _ROW)
             is_right = tirx.any(windows >= least, *[tirx.isnan(windows)] * (plan.bundles == 1))
             rest = let(tirx.Select(is_right, none, bits))
             direct = tirx.Select(windows <= loops.splat(0.0, _ROW), none, rest)
@@ -182,7 +191,7 @@ class UnevenPatches:
 
     def _copy(self, patch: Patch, bundle: Index) -> None:
         plan = self._plan
-        with loops.serial(plan.side) as y, loops.serial(plan.side) as x:
+        with serial(plan.side) as y, serial(plan.side) as x:
             for channel, lanes in loops.tiles(plan.depth, self._lanes):
                 value = patch.read(patch.pixel(y, x), bundle * plan.depth + channel, lanes)
                 loops.store(self._pixels, (y * plan.side + x) * plan.depth + channel, value, lanes)

@@ -19,20 +19,24 @@ from fusetune.schedules.cpu import register_tile as rt
 from fusetune.schedules.cpu.loops import Tensor
 from fusetune.schedules.cpu.writer import Writer
 from fusetune.schedules.matrices import channels_last
-from fusetune.schedules.statements import (
+from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
+from fusetune.schedules.windows import WindowAxis, chain_of, window_axes
+from fusetune.tir.statements import (
     Buffer,
     Expr,
     Index,
     branches,
     ceil_div,
     define,
+    integer,
     let,
+    parallel,
     parameter,
+    serial,
+    unrolled,
     when,
 )
-from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
-from fusetune.schedules.vectors import converted
-from fusetune.schedules.windows import WindowAxis, chain_of, window_axes
+from fusetune.tir.vectors import converted
 
 _MOST_UNROLLED_TAPS = 7
 
@@ -149,7 +153,7 @@ class Window(Template[Cpu]):
             )
             image = Tensor(source, channels_last(workload.operands[0].view))
             writer = Writer.declare(workload, channels_last, lanes)
-            with loops.parallel(*self._tasks(knobs)) as (*line, part):
+            with parallel(*self._tasks(knobs)) as (*line, part):
                 for run in self._runs(line, knobs["pixels"]):
                     for first, size in self._spans(knobs, part):
                         sums = self.emit_sums(image, weights, run, first, size)
@@ -177,7 +181,7 @@ class Window(Template[Cpu]):
 
         for (count, is_inside), group in groupby(starts, kind):
             alike = list(group)
-            with loops.serial(len(alike)) as number:
+            with serial(len(alike)) as number:
                 yield Run(line, let(alike[0] + number * pixels), count, is_inside)
 
     def _ranged_runs(self, line: Sequence[Index], pixels: int) -> Iterator[Run]:
@@ -223,13 +227,13 @@ class Window(Template[Cpu]):
         with sums.long_sums(*chain_of(self.workload)) as summing, ExitStack() as nest:
             tap = []
             for position, (axis, index) in enumerate(zip(outer, line, strict=True)):
-                low, high = axis.tap_range(loops.integer(index))
+                low, high = axis.tap_range(integer(index))
                 if not summing.is_long:
-                    tap.append(nest.enter_context(loops.serial(low, high)))
+                    tap.append(nest.enter_context(serial(low, high)))
                     continue
                 loop = summing.loop(high - low, prod(self._taps[position + 1 :]), longest=axis.taps)
                 tap.append(low + nest.enter_context(loop))
-            along = loops.unrolled if is_short else summing.loop
+            along = unrolled if is_short else summing.loop
             tap.append(nest.enter_context(along(last.taps)))
             for pixel, vector in sums.cells():
                 point = list(map(WindowAxis.point, self._axes, [*line, run.first + pixel], tap))

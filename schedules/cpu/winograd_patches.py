@@ -9,7 +9,7 @@ from fusetune.schedules.cpu import loops
 from fusetune.schedules.cpu import register_tile as rt
 from fusetune.schedules.cpu.cook_toom import Matrix
 from fusetune.schedules.cpu.loops import LINE, Tensor
-from fusetune.schedules.statements import Expr, Index, ceil_div, let
+from fusetune.tir.statements import Expr, Index, ceil_div, let, registers, serial
 
 
 @dataclass(frozen=True)
@@ -95,11 +95,11 @@ def transform(
 ) -> Iterator[tuple[Index, int, Expr]]:
     """Give each (row, column, value) of matrix @ block @ matrix.T, given the block by columns."""
     outputs, side = matrix.shape
-    halfway = loops.registers(outputs * side * lanes)
-    with loops.serial(side) as x:
+    halfway = registers(outputs * side * lanes)
+    with serial(side) as x:
         for y, value in enumerate(combine(matrix, column(x))):
             loops.store(halfway, (y * side + x) * lanes, value, lanes)
-    with loops.serial(outputs) as row:
+    with serial(outputs) as row:
         values = [loops.load(halfway, (row * side + x) * lanes, lanes) for x in range(side)]
         for x, value in enumerate(combine(matrix, values)):
             yield row, x, value

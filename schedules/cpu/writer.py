@@ -9,15 +9,15 @@ from functools import partial
 import numpy as np
 from tvm import tirx
 
+from fusetune.core.scalars import is_cheap_epilogue
 from fusetune.core.size import most
-from fusetune.core.workload import is_cheap_epilogue
 from fusetune.schedules.cpu import loops
 from fusetune.schedules.cpu.loops import Tensor
 from fusetune.schedules.elementwise import Functions, Sides, apply_steps, apply_to_pairs
-from fusetune.schedules.statements import Expr, Index
 from fusetune.schedules.transcendental import decay, erf, exp, normal_cdf, tanh
-from fusetune.schedules.vectors import converted
 from fusetune.schedules.writing import Writing
+from fusetune.tir.statements import Expr, Index
+from fusetune.tir.vectors import converted
 
 
 def _round(x: Expr) -> Expr:

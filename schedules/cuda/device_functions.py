@@ -9,7 +9,7 @@ from tvm.backend.cuda.op import cuda_func_call
 from tvm.tirx.script import builder as tir
 
 from fusetune.schedules.cuda.threads import Place
-from fusetune.schedules.statements import Expr
+from fusetune.tir.statements import Expr
 
 _C_TYPES = {"void": "void", "bool": "bool", "int32": "int", "float32": "float"}
 

@@ -17,7 +17,7 @@ from fusetune.schedules.cuda.staging import Staging
 from fusetune.schedules.cuda.swizzle import CHUNK, ELEMENT_BYTES, LINE, SwizzledTile
 from fusetune.schedules.cuda.threads import Place
 from fusetune.schedules.cuda.warp_product import WarpProduct
-from fusetune.schedules.statements import Buffer, Index, ceil_div, let
+from fusetune.tir.statements import Buffer, Index, ceil_div, let, registers, unrolled
 
 _CHUNKS = LINE // CHUNK
 _MOST_TAPS = 32
@@ -57,7 +57,7 @@ class PackedWeights:
 
     def copy_async(self, target: Place, tile: Place, thread: Index, count: int) -> None:
         """Do one thread's part, of `count`, by cp.async."""
-        with threads.unrolled(self._tile_size // CHUNK // count) as i:
+        with unrolled(self._tile_size // CHUNK // count) as i:
             at = (i * count + thread) * CHUNK
             move_async((target[0], target[1] + at), (tile[0], tile[1] + at), CHUNK, [])
 
@@ -88,13 +88,13 @@ class Gather:
         self._staging, self._source, self._thread = staging, source, thread
         factor, (batch, top) = staging.factor, origin
         _, rows, depth = factor.view.shape
-        self._starts = threads.registers(staging.chunks, "int32")
-        self._taps = threads.registers(staging.chunks, "uint32")
-        with threads.unrolled(staging.chunks) as i:
+        self._starts = registers(staging.chunks, "int32")
+        self._taps = registers(staging.chunks, "uint32")
+        with unrolled(staging.chunks) as i:
             row = let(top + self._line(i))
             threads.store(self._starts, i, factor.view.locate([batch, row, 0]))
             threads.store(self._taps, i, 0)
-            with threads.unrolled(depth // factor.tap_depth) as tap:
+            with unrolled(depth // factor.tap_depth) as tap:
                 inside = threads.below(row, rows, staging.tile.outer)
                 inside += factor.outside_padding(row, tap * factor.tap_depth)
                 bit = threads.all_of(inside).astype("uint32") << _unsigned(tap)
@@ -114,7 +114,7 @@ class Gather:
         tap = (start + own * bool(factor.tap_depth % LINE)) // factor.tap_depth
         bit = let(_unsigned(1) << _unsigned(tap % _MOST_TAPS if factor.padded else 0))
         first = let(target[1] + tile.locate(self._line(0), own))
-        with threads.unrolled(self._staging.chunks) as i:
+        with unrolled(self._staging.chunks) as i:
             valid = [self._taps[i] & bit != 0, *threads.below(start + own, depth, LINE)]
             place = target[0], first + i * self._staging.block_threads * CHUNK
             move_async(place, (self._source, self._starts[i] + offset), CHUNK, valid)

@@ -29,7 +29,8 @@ from fusetune.schedules.cuda.tensor import Run, Tensor, Writer, item_bytes
 from fusetune.schedules.cuda.threads import WARP, Place
 from fusetune.schedules.cuda.warp_product import WarpProduct
 from fusetune.schedules.long_sums import PRODUCT_CHAIN
-from fusetune.schedules.statements import (
+from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
+from fusetune.tir.statements import (
     Buffer,
     Index,
     ceil_div,
@@ -37,9 +38,9 @@ from fusetune.schedules.statements import (
     let,
     parameter,
     unravel,
+    unrolled,
     when,
 )
-from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
 
 _MOST_SPLIT_WAVES = 4
 """With more blocks for each multiprocessor, a split has nothing left to fill."""
@@ -261,7 +262,7 @@ class Gemm(Template[Gpu]):
                     else:
                         product.write(writer, at, size, values)
 
-                with threads.unrolled(plan.warp.thread_rows) as i:
+                with unrolled(plan.warp.thread_rows) as i:
                     row = let(top + corner[0] + plan.warp.row(lane, i))
                     with threads.provided(threads.below(row, product.rows, plan.left.tile.outer)):
                         with plan.warp.runs(lane, sums, i) as (offset, values):
@@ -343,8 +344,8 @@ class Gemm(Template[Gpu]):
         split, width = parts.view.shape[0], gcd(self.product.columns, 4)
         with threads.one_thread_each(self._summed_runs, _SUMMING_THREADS) as point:
             at, total = [*point[:2], point[2] * width], threads.filled(width, 0.0)
-            with threads.unrolled(split) as part:
+            with unrolled(split) as part:
                 values = parts.load([part, *at], width)
-                with threads.unrolled(width) as lane:
+                with unrolled(width) as lane:
                     threads.store(total, lane, total[lane] + values(lane))
             self.product.write(writer, at, width, total.__getitem__)

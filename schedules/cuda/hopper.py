@@ -10,7 +10,7 @@ from tvm import tirx
 
 from fusetune.schedules.cuda.device_functions import call, shared_address
 from fusetune.schedules.cuda.threads import Place
-from fusetune.schedules.statements import Expr, Index
+from fusetune.tir.statements import Expr, Index
 
 CAPABILITY = 90
 BARRIER_BYTES = 8

@@ -13,7 +13,7 @@ from tvm import tirx
 
 from fusetune.schedules.cuda.device_functions import call, shared_address, value
 from fusetune.schedules.cuda.threads import WARP, Place, all_of
-from fusetune.schedules.statements import Expr
+from fusetune.tir.statements import Expr
 
 WIDEST_BYTES = 16
 ASYNC_FROM = 80

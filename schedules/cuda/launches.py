@@ -11,9 +11,9 @@ import tvm_ffi
 from tvm import s_tir, tirx
 
 from fusetune.schedules.cuda.threads import CLUSTER_AXIS
-from fusetune.schedules.statements import Expr, Index, ceil_div
 from fusetune.schedules.template import Launch
 from fusetune.tir.search import nodes
+from fusetune.tir.statements import Expr, Index, ceil_div
 
 Statement = Any
 

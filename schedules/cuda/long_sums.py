@@ -11,7 +11,7 @@ from fusetune.schedules.cuda import threads
 from fusetune.schedules.cuda.device_functions import value
 from fusetune.schedules.elementwise import Functions
 from fusetune.schedules.long_sums import PRODUCT_CHAIN, Cell, LongSums
-from fusetune.schedules.statements import Buffer, Expr, Index
+from fusetune.tir.statements import Buffer, Expr, Index, registers, serial, unrolled
 
 _MOST_IN_REGISTERS = 8
 
@@ -19,7 +19,7 @@ _MOST_IN_REGISTERS = 8
 class ThreadSums(LongSums):
     @classmethod
     def of(cls, sums: Buffer, additions: Index, chain: int) -> Self:
-        """Return the context for a whole array of `threads.registers`."""
+        """Return the context for a whole array of `registers`."""
         return cls(partial(_cells, sums), _size(sums), additions, chain)
 
     @classmethod
@@ -35,15 +35,15 @@ class ThreadSums(LongSums):
         totals, peaks = rows
 
         def cells() -> Iterator[Cell]:
-            with threads.unrolled(_size(peaks)) as row:
+            with unrolled(_size(peaks)) as row:
                 yield Cell(totals, row, _size(sums) + row, peak=peaks[row])
-                with threads.unrolled(_size(sums) // _size(peaks)) as column:
+                with unrolled(_size(sums) // _size(peaks)) as column:
                     yield Cell(sums, index(row, column), index(row, column), peak=peaks[row])
 
         return cls(cells, _size(sums) + _size(totals), additions, PRODUCT_CHAIN, functions)
 
     def _allocate(self, size: Index) -> tuple[Buffer, Index]:
-        return threads.registers(size), 0
+        return registers(size), 0
 
     def _load(self, buffer: Buffer, at: Index, lanes: int) -> Expr:
         """A volatile load keeps many totals in local memory, so that nothing else has to spill."""
@@ -59,7 +59,7 @@ class ThreadSums(LongSums):
         return threads.keep(value)
 
     def _serial(self, count: Index) -> AbstractContextManager[Index]:
-        return threads.serial(count)
+        return serial(count)
 
 
 def _size(array: Buffer) -> int:
@@ -67,5 +67,5 @@ def _size(array: Buffer) -> int:
 
 
 def _cells(sums: Buffer) -> Iterator[Cell]:
-    with threads.unrolled(_size(sums)) as at:
+    with unrolled(_size(sums)) as at:
         yield Cell(sums, at, at)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from fusetune.core.device import Gpu
 from fusetune.schedules.cuda.threads import WARP
-from fusetune.schedules.statements import ceil_div
 from fusetune.schedules.template import Estimate
+from fusetune.tir.statements import ceil_div
 
 # Rough figures. They give the first ranking, which measurements then correct.
 LAUNCH_SECONDS = 2.5e-6

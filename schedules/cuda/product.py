@@ -21,8 +21,8 @@ from fusetune.schedules.cuda import threads
 from fusetune.schedules.cuda.instructions import WIDEST_BYTES
 from fusetune.schedules.cuda.occupancy import SECTOR_BYTES
 from fusetune.schedules.cuda.tensor import Run, Writer, item_bytes, run_length
-from fusetune.schedules.statements import Buffer, Expr, Index, ceil_div, parameter, unravel
 from fusetune.schedules.windows import window_axes
+from fusetune.tir.statements import Buffer, Expr, Index, ceil_div, parameter, unravel
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from fusetune.schedules.cuda.team import Teams
 from fusetune.schedules.cuda.tensor import Tensor, Writer
 from fusetune.schedules.cuda.warpgroup_product import WARPGROUP, WarpgroupProduct
 from fusetune.schedules.elementwise import LIBRARY, apply_steps
-from fusetune.schedules.statements import Buffer, Expr, Index, let, when
+from fusetune.tir.statements import Buffer, Expr, Index, let, registers, unrolled, when
 
 _TEAMS = Teams(WARPGROUP, 4, interleaved=False)
 _MILD_SCALES = 1e-6, 1.0
@@ -56,10 +56,10 @@ class RegisterSoftmax:
         scoring, mixing, totals = self._scoring, self._mixing, self._totals
         self._apply_prologue(scores, masks, first)
         self._hide(scores, first)
-        weights = threads.registers(scoring.sums // 2, "uint32")
-        with threads.unrolled(2) as i:
+        weights = registers(scoring.sums // 2, "uint32")
+        with unrolled(2) as i:
             peak = threads.filled(1, self._peaks[i])
-            with threads.unrolled(scoring.thread_columns) as j:
+            with unrolled(scoring.thread_columns) as j:
                 threads.store(peak, 0, tirx.max(peak[0], scores[scoring.index(i, j)]))
             _TEAMS.reduce(peak, tirx.max, self._lane, None)
             raised, shift, factor = online_softmax.raise_peak(
@@ -67,10 +67,10 @@ class RegisterSoftmax:
             )
             threads.store(self._peaks, i, raised)
             threads.store(totals, i, totals[i] * factor)
-            with threads.unrolled(mixing.thread_columns) as j:
+            with unrolled(mixing.thread_columns) as j:
                 at = mixing.index(i, j)
                 threads.store(self.sums, at, self.sums[at] * factor)
-            with threads.unrolled(scoring.thread_columns // 2) as pair:
+            with unrolled(scoring.thread_columns // 2) as pair:
                 at = scoring.index(i, 2 * pair)
                 low, high = (threads.keep(self._exp(scores[at + n] - shift)) for n in range(2))
                 threads.store(totals, i, totals[i] + (low + high))
@@ -84,12 +84,12 @@ class RegisterSoftmax:
         scoring, run = self._scoring, gcd(2, self._keys)
         if not self._steps:
             return
-        with threads.unrolled(2) as i, threads.unrolled(scoring.thread_columns // run) as number:
+        with unrolled(2) as i, unrolled(scoring.thread_columns // run) as number:
             query = let(self._top + scoring.row(self._lane, i))
             key = let(first + scoring.column(self._lane, number * run))
             valid = [query < self._queries, *threads.below(key, self._keys, scoring.columns)]
             loaded = [mask.load([self._batch, query, key], run, valid) for mask in masks]
-            with threads.unrolled(run) as j:
+            with unrolled(run) as j:
                 at, operands = scoring.index(i, number * run + j), [each(j) for each in loaded]
                 score = apply_steps(self._steps, scores[at], operands, threads.keep, LIBRARY)
                 threads.store(scores, at, score)
@@ -105,7 +105,7 @@ class RegisterSoftmax:
         if not (all_visible := visible(self._top, first + scoring.columns - 1)):
             return
         with when(tirx.Not(threads.all_of(all_visible))):
-            with threads.unrolled(2) as i, threads.unrolled(scoring.thread_columns) as j:
+            with unrolled(2) as i, unrolled(scoring.thread_columns) as j:
                 query, at = self._top + scoring.row(self._lane, i), scoring.index(i, j)
                 is_seen = threads.all_of(visible(query, first + scoring.column(self._lane, j)))
                 threads.store(scores, at, tirx.Select(is_seen, scores[at], -inf))
@@ -113,7 +113,7 @@ class RegisterSoftmax:
     def write(self, writer: Writer) -> None:
         mixing, features = self._mixing, self._workload.output.shape[2]
         _TEAMS.reduce(self._totals, operator.add, self._lane, None)
-        with threads.unrolled(2) as i:
+        with unrolled(2) as i:
             query = let(self._top + mixing.row(self._lane, i))
             result = online_softmax.normaliser(self._workload, self._totals[i], threads.keep)
             with (

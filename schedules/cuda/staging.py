@@ -14,7 +14,7 @@ from fusetune.schedules.cuda.instructions import WIDEST_BYTES, move, move_async
 from fusetune.schedules.cuda.product import Factor
 from fusetune.schedules.cuda.tensor import item_bytes
 from fusetune.schedules.cuda.threads import Place
-from fusetune.schedules.statements import Buffer, Index, ceil_div, let
+from fusetune.tir.statements import Buffer, Index, ceil_div, let, registers, serial, unrolled
 
 _CHUNK_INSTRUCTIONS, _PADDED_CHUNK_INSTRUCTIONS = 4, 10
 """To address, guard and load a chunk. In a padded image, each axis needs a test of its own."""
@@ -139,21 +139,21 @@ class Stager:
     def hold(self) -> None:
         """Allocate the registers in which a tile waits between `fetch` and `deposit`."""
         size = self._staging.chunks * self._factor.width
-        self._held = None if self._staging.is_async else threads.registers(size, self._factor.dtype)
+        self._held = None if self._staging.is_async else registers(size, self._factor.dtype)
 
     def fetch(self, start: Index, depth_tile: int, target: Place) -> None:
         """Start loading the tile from depth `start`, with zeros beyond the factor's edges.
 
         All the tiles together cover a multiple of `depth_tile`.
         """
-        with self._chunks(threads.unrolled) as (number, outer, depth):
+        with self._chunks(unrolled) as (number, outer, depth):
             held = self._held, number * self._factor.width
             self._load(start, depth_tile, outer, depth, held, target)
 
     def deposit(self, target: Place) -> None:
         """Store what `fetch` left in registers."""
         if not self._staging.is_async:
-            with self._chunks(threads.unrolled) as (number, outer, depth):
+            with self._chunks(unrolled) as (number, outer, depth):
                 self._store(outer, depth, (self._held, number * self._factor.width), target)
 
     def bring(self, start: Index, target: Place) -> None:
@@ -167,8 +167,8 @@ class Stager:
 
     def copy(self, start: Index, target: Place) -> None:
         """Do both in one short loop, for a tile that is too large to wait in registers."""
-        with self._chunks(threads.serial) as (_, outer, depth):
-            held = threads.registers(self._factor.width, self._factor.dtype), 0
+        with self._chunks(serial) as (_, outer, depth):
+            held = registers(self._factor.width, self._factor.dtype), 0
             self._load(start, self._tile.depth, outer, depth, held, target)
             if not self._staging.is_async:
                 self._store(outer, depth, held, target)
@@ -192,12 +192,12 @@ class Stager:
     def _store(self, outer: Index, depth: Index, held: Place, target: Place) -> None:
         width, (values, first) = self._factor.width, held
         if self._staging.is_transposing:
-            with threads.unrolled(width) as lane:
+            with unrolled(width) as lane:
                 at = (outer, depth + lane) if self._factor.along_depth else (outer + lane, depth)
                 threads.store(*self._place(target, *at), values[first + lane])
         else:
-            converted = threads.registers(width, self._tile.dtype)
-            with threads.unrolled(width) as lane:
+            converted = registers(width, self._tile.dtype)
+            with unrolled(width) as lane:
                 threads.store(converted, lane, values[first + lane])
             move(self._place(target, outer, depth), (converted, 0), width)
 

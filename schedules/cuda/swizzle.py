@@ -8,7 +8,7 @@ from fusetune.schedules.cuda import threads
 from fusetune.schedules.cuda.device_functions import shared_address, value
 from fusetune.schedules.cuda.staging import SharedTile
 from fusetune.schedules.cuda.threads import Place
-from fusetune.schedules.statements import Index, let
+from fusetune.tir.statements import Index, let
 
 ELEMENT_BYTES = 2
 LINE, CHUNK = 64, 8

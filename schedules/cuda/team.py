@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from fusetune.schedules.cuda import threads
 from fusetune.schedules.cuda.instructions import exchange
 from fusetune.schedules.cuda.threads import WARP
-from fusetune.schedules.statements import Buffer, Expr, Index, let
+from fusetune.tir.statements import Buffer, Expr, Index, let, unrolled
 
 _SHUFFLE_CYCLES, _SHARED_CYCLES = 30, 80
 """The latency of halving a team's totals once, and of passing them between warps."""
@@ -65,7 +65,7 @@ class Teams:
     ) -> None:
         """Replace each of `values` by the team's total. All the block's threads must do so."""
         count = int(values.ty.shape[0])
-        with threads.unrolled(count) as i:
+        with unrolled(count) as i:
             for distance in (each for each in self._distances if each < WARP):
                 theirs = threads.keep(exchange(values[i], distance))
                 threads.store(values, i, combine(values[i], theirs))
@@ -73,13 +73,13 @@ class Teams:
             return
         far = [each for each in self._distances if each >= WARP]
         first = let(thread - thread // far[0] % 2 ** len(far) * far[0])
-        with threads.unrolled(count) as i:
+        with unrolled(count) as i:
             threads.store(memory, i * self.block_threads + thread, values[i])
         threads.barrier()
-        with threads.unrolled(count) as i:
+        with unrolled(count) as i:
             start = i * self.block_threads + first
             threads.store(values, i, memory[start])
-            with threads.unrolled(2 ** len(far) - 1) as other:
+            with unrolled(2 ** len(far) - 1) as other:
                 theirs = threads.keep(memory[start + (other + 1) * far[0]])
                 threads.store(values, i, combine(values[i], theirs))
         threads.barrier()

@@ -14,8 +14,8 @@ from fusetune.core.view import View
 from fusetune.schedules.cuda import threads
 from fusetune.schedules.cuda.instructions import WIDEST_BYTES, move
 from fusetune.schedules.elementwise import LIBRARY, apply_steps, apply_to_pairs
-from fusetune.schedules.statements import Buffer, Expr, Index, parameter
 from fusetune.schedules.writing import Writing
+from fusetune.tir.statements import Buffer, Expr, Index, parameter, registers, unrolled
 
 Run = Callable[[Index], Expr]
 """Consecutive values that a thread holds, by their number."""
@@ -54,21 +54,21 @@ class Tensor:
         self, indices: Sequence[Index], count: int, copy: Callable[[Index, Index, int], None]
     ) -> None:
         width = gcd(count, run_length(self.view, -1, self.dtype))
-        with threads.unrolled(count // width) as number:
+        with unrolled(count // width) as number:
             position = self.view.locate([*indices[:-1], indices[-1] + number * width])
             copy(number * width, position, width)
 
     def load(self, indices: Sequence[Index], count: int, conditions: Sequence[Expr] = ()) -> Run:
         """Read a run, or give zeros unless `conditions` hold."""
-        held = threads.registers(count, self.dtype)
+        held = registers(count, self.dtype)
         self._transfer(
             indices, count, lambda at, far, n: move((held, at), (self.buffer, far), n, conditions)
         )
         return lambda lane: threads.widened(held[lane])
 
     def store(self, indices: Sequence[Index], count: int, values: Run) -> None:
-        held = threads.registers(count, self.dtype)
-        with threads.unrolled(count) as lane:
+        held = registers(count, self.dtype)
+        with unrolled(count) as lane:
             threads.store(held, lane, values(lane))
         self._transfer(indices, count, lambda at, far, n: move((self.buffer, far), (held, at), n))
 
@@ -93,8 +93,8 @@ class Writer(Writing[Tensor]):
         dtype = (
             "float32" if self.epilogue or self.outputs[0].dtype in NARROW else self.outputs[0].dtype
         )
-        results = threads.registers(count, dtype)
-        with threads.unrolled(count) as lane:
+        results = registers(count, dtype)
+        with unrolled(count) as lane:
             operands = [extra(lane) for extra in extras]
             result = apply_steps(self.epilogue, values(lane), operands, threads.keep, LIBRARY)
             threads.store(results, lane, result)
@@ -106,8 +106,8 @@ class Writer(Writing[Tensor]):
 
     def _finish_pairs(self, count: int, values: Run, extras: Sequence[Run]) -> Run:
         sources = [(values, 2), *zip(extras, map(self._sides, self.extras), strict=True)]
-        results = threads.registers(self.results(count))
-        with threads.unrolled(count // 2) as pair:
+        results = registers(self.results(count))
+        with unrolled(count // 2) as pair:
             anchor, *others = ([read(pair * n + side) for side in range(n)] for read, n in sources)
             result = apply_to_pairs(self.epilogue, anchor, others, threads.keep, LIBRARY)
             for side, value in enumerate(result):

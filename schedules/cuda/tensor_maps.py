@@ -16,8 +16,8 @@ from fusetune.schedules.cuda import hopper
 from fusetune.schedules.cuda.product import Product
 from fusetune.schedules.cuda.swizzle import CHUNK, ELEMENT_BYTES, LINE
 from fusetune.schedules.cuda.threads import Place
-from fusetune.schedules.statements import Buffer, Expr, Index, let, unravel, when
 from fusetune.schedules.windows import WindowAxis, window_axes
+from fusetune.tir.statements import Buffer, Expr, Index, let, unravel, when
 
 _FEWEST_BYTES = 128 << 10
 """Drivers up to CUDA 13.1 encode the map of a smaller tensor wrongly for Blackwell."""

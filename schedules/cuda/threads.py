@@ -15,8 +15,19 @@ from tvm.tirx.script import builder as tir
 
 from fusetune.core.precision import NARROW
 from fusetune.core.size import gcd, live
-from fusetune.schedules.statements import Buffer, Expr, Index, ceil_div, let, unravel, when
 from fusetune.schedules.template import Launch
+from fusetune.tir.statements import (
+    Buffer,
+    Expr,
+    Index,
+    ceil_div,
+    in_launch,
+    let,
+    registers,
+    unravel,
+    unrolled,
+    when,
+)
 
 WARP = 32
 CLUSTER_AXIS = "clusterCtaIdx.x"
@@ -31,7 +42,7 @@ def powers_of_two(low: int, high: int) -> list[int]:
 def launch(what: Launch) -> Iterator[tuple[list[Index], Index]]:
     """Give a block's place in the row-major grid, and the thread's number in the block."""
     with tir.launch_thread("blockIdx.x", live(what.blocks)) as block:
-        with tir.launch_thread("threadIdx.x", what.threads) as thread:
+        with tir.launch_thread("threadIdx.x", what.threads) as thread, in_launch():
             yield unravel(block, what.grid), thread
 
 
@@ -62,24 +73,9 @@ def one_thread_each(extents: Sequence[int], threads: int) -> Iterator[list[Index
 
 
 @contextmanager
-def serial(extent: int) -> Iterator[Index]:
-    with tir.serial(0, live(extent)) as index:
-        yield index
-
-
-@contextmanager
 def rolled(extent: Index) -> Iterator[Index]:
     """Loop, and keep NVRTC from unrolling the loop by itself."""
     with tir.serial(0, live(extent), annotations={"disable_unroll": True}) as index:
-        yield index
-
-
-@contextmanager
-def unrolled(extent: int) -> Iterator[Index]:
-    if extent == 1:
-        yield 0
-        return
-    with tir.unroll(0, extent) as index:
         yield index
 
 
@@ -110,11 +106,6 @@ def pieces(first: Index, count: int, length: int) -> Iterator[tuple[Index, int]]
     size = gcd(count, length)
     with unrolled(count // size) as number, when(first + number * size < live(length)):
         yield number * size, size
-
-
-def registers(size: int, dtype: str = "float32") -> Buffer:
-    """Allocate a small array, which stays in registers if only unrolled loops index it."""
-    return tir.alloc_buffer([size], dtype, scope="local", layout=None)
 
 
 def filled(size: int, value: float | Expr) -> Buffer:

@@ -14,7 +14,7 @@ from fusetune.schedules.cuda.instructions import load_matrices, move, multiply_m
 from fusetune.schedules.cuda.staging import SharedTile
 from fusetune.schedules.cuda.tensor import Run
 from fusetune.schedules.cuda.threads import WARP, Place
-from fusetune.schedules.statements import Buffer, Index
+from fusetune.tir.statements import Buffer, Index, registers, unrolled
 
 Locate = Callable[[Index, Index], Place]
 """Finds an operand's element by (outer index within the warp's tile, depth)."""
@@ -93,7 +93,7 @@ class WarpProduct(ABC):
     @contextmanager
     def runs(self, lane: Index, sums: Buffer, i: Index) -> Iterator[tuple[Index, Run]]:
         """Loop over the runs of a lane's row `i`, giving the first column and the sums."""
-        with threads.unrolled(self.thread_columns // self.run) as number:
+        with unrolled(self.thread_columns // self.run) as number:
             first = number * self.run
             yield self.column(lane, first), lambda offset: sums[self.index(i, first + offset)]
 
@@ -133,17 +133,17 @@ class CoreProduct(WarpProduct):
     def multiply(self, depth: int, lane: Index, sums: Buffer, left: Locate, right: Locate) -> None:
         sides = (left, self.thread_rows, self.row), (right, self.thread_columns, self.column)
         span = min(depth, max(8, _UNROLLED_PRODUCTS // self.sums), 32)
-        with threads.rolled(depth // span) as outer, threads.unrolled(span) as inner:
+        with threads.rolled(depth // span) as outer, unrolled(span) as inner:
             operands = []
             for tile, count, owned in sides:
-                operands.append(threads.registers(count))
+                operands.append(registers(count))
                 run = min(count, _RUN)
-                with threads.unrolled(count // run) as number:
+                with unrolled(count // run) as number:
                     source = tile(owned(lane, number * run), outer * span + inner)
                     move((operands[-1], number * run), source, run)
             with (
-                threads.unrolled(self.thread_rows) as i,
-                threads.unrolled(self.thread_columns) as j,
+                unrolled(self.thread_rows) as i,
+                unrolled(self.thread_columns) as j,
             ):
                 at = self.index(i, j)
                 threads.store(sums, at, operands[0][i] * operands[1][j] + sums[at])
@@ -196,12 +196,12 @@ class TensorProduct(WarpProduct):
         self, depth: int, lane: Index, sums: Buffer, left: Locate | Buffer, right: Locate
     ) -> None:
         """Write the class's nest. A left operand of 16 rows may be in registers already."""
-        with threads.unrolled(depth // 16) as k:
+        with unrolled(depth // 16) as k:
             own, start = (
                 (self._fragments(0, left, lane, k), 0) if isroutine(left) else (left, 4 * k)
             )
             theirs = self._fragments(1, right, lane, k)
-            with threads.unrolled(self.rows // 16) as i, threads.unrolled(self.columns // 8) as j:
+            with unrolled(self.rows // 16) as i, unrolled(self.columns // 8) as j:
                 target = sums, self.index(2 * i, 2 * j)
                 multiply_matrices(target, (own, start + i * 4), (theirs, j * 2), self.dtype)
 
@@ -211,9 +211,9 @@ class TensorProduct(WarpProduct):
         """
         line, odd, late = lane % 8, lane // 8 % 2 * 8, lane // 16 * 8
         count, outer, inner = (self.columns, late, odd) if side else (self.rows, odd, late)
-        along_depth, fragments = self.along_depth[side], threads.registers(count // 4, "uint32")
+        along_depth, fragments = self.along_depth[side], registers(count // 4, "uint32")
         at = (outer + line, inner) if along_depth else (outer, inner + line)
-        with threads.unrolled(count // 16) as block:
+        with unrolled(count // 16) as block:
             source = tile(block * 16 + at[0], k * 16 + at[1])
             load_matrices((fragments, block * 4), source, transposed=not along_depth)
         return fragments

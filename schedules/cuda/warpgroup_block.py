@@ -22,7 +22,18 @@ from fusetune.schedules.cuda.warpgroup_plan import Loads, Plan
 from fusetune.schedules.cuda.warpgroup_product import WARPGROUP, SharedOperand, warpgroup_of
 from fusetune.schedules.cuda.warpgroup_results import Results
 from fusetune.schedules.long_sums import PRODUCT_CHAIN
-from fusetune.schedules.statements import Buffer, Expr, Index, branches, let, unravel, when
+from fusetune.tir.statements import (
+    Buffer,
+    Expr,
+    Index,
+    branches,
+    let,
+    registers,
+    serial,
+    unravel,
+    unrolled,
+    when,
+)
 
 _BAND = 8
 """Neighbouring blocks take so many tiles down by some across, so that L2 holds both factors."""
@@ -46,7 +57,7 @@ class _Ring:
     """A thread's place in the stages: its slot, and the parity of its round."""
 
     def __init__(self, stages: int) -> None:
-        self._stages, self._state = stages, threads.registers(3, "int32")
+        self._stages, self._state = stages, registers(3, "int32")
         self.slot, self.parity, self.previous = (self._state[i] for i in range(3))
         for i in range(3):
             threads.store(self._state, i, 0)
@@ -82,11 +93,11 @@ class Block:
         plan, origin = self._plan, self._origin(self._first_tile)
         left, right = self._left(origin, self._thread), self._right(origin, self._thread)
         if plan.weights:
-            with threads.serial(min(plan.ahead, plan.steps)) as step:
+            with serial(min(plan.ahead, plan.steps)) as step:
                 right(step, step)
         hopper.await_previous_kernel()
         is_async = all(each.is_async for each in plan.staged)
-        with (threads.serial if is_async else threads.rolled)(plan.ahead) as step:
+        with (serial if is_async else threads.rolled)(plan.ahead) as step:
             with when(step < plan.steps):
                 for load in [left] if plan.weights else [left, right]:
                     load(step, step)
@@ -109,7 +120,7 @@ class Block:
         plan = self._plan
         arrivals = WARPGROUP * len({each.is_async for each in plan.staged}) + bool(plan.weights)
         with when(self._thread == 0):
-            with threads.unrolled(plan.stages) as slot:
+            with unrolled(plan.stages) as slot:
                 hopper.start_barrier(self._full(slot), arrivals)
                 hopper.start_barrier(self._empty(slot), plan.multipliers // WARP)
             hopper.publish_barriers()
@@ -124,7 +135,7 @@ class Block:
         early, kinds = min(plan.stages, plan.steps), {each.is_async for each in plan.staged}
         with nullcontext() if plan.staged else when(loader == 0):
             if plan.weights:
-                with when(loader == 0), threads.serial(early) as step:
+                with when(loader == 0), serial(early) as step:
                     self._right(self._origin(self._first_tile), loader)(step, step)
             if self._arguments.left_map:
                 hopper.prefetch_map(self._arguments.left_map[1])

@@ -23,8 +23,8 @@ from fusetune.schedules.cuda.staging import Staging
 from fusetune.schedules.cuda.swizzle import ALIGNMENT_BYTES, ELEMENT_BYTES, LINE, SwizzledTile
 from fusetune.schedules.cuda.threads import WARP
 from fusetune.schedules.cuda.warpgroup_product import WARPGROUP, WarpgroupProduct
-from fusetune.schedules.statements import ceil_div
 from fusetune.schedules.template import Estimate
+from fusetune.tir.statements import ceil_div
 
 _OTHER_REGISTERS = 32
 

@@ -16,7 +16,7 @@ from fusetune.schedules.cuda.instructions import PTX_TYPES
 from fusetune.schedules.cuda.swizzle import ELEMENT_BYTES, SwizzledTile
 from fusetune.schedules.cuda.threads import WARP, Place
 from fusetune.schedules.cuda.warp_product import Locate, TensorProduct
-from fusetune.schedules.statements import Buffer, Index, branches, let
+from fusetune.tir.statements import Buffer, Index, branches, let, unrolled
 
 WARPGROUP = 4 * WARP
 SLAB, STEP = 64, 16
@@ -99,7 +99,7 @@ class WarpgroupProduct(TensorProduct):
                 self._start_wgmma(depth, sums, left, right, adds)
                 continue
             if not adds:
-                with threads.unrolled(self.sums) as i:
+                with unrolled(self.sums) as i:
                     threads.store(sums, i, 0.0)
             is_shared = isinstance(left, SharedOperand)
             own: Locate | Buffer = _own_rows(left, lane) if is_shared else left
@@ -121,7 +121,7 @@ class WarpgroupProduct(TensorProduct):
             return
         kind, letter = ("float", "f") if str(registers.ty.dtype) == "float32" else ("unsigned", "r")
         body = [f'asm volatile("" : "+{letter}"(*held) :: "memory");']
-        with threads.unrolled(int(registers.ty.shape[0])) as i:
+        with unrolled(int(registers.ty.shape[0])) as i:
             call(f"pin_{kind}", f"{kind}* held", _with_wgmma(body), (registers, i))
 
     def _instructions(self) -> Iterator[bool]:
@@ -138,7 +138,7 @@ class WarpgroupProduct(TensorProduct):
         adds: bool,
     ) -> None:
         _synchronise("fence")
-        with threads.unrolled(depth // STEP) as k, threads.unrolled(self.rows // 16) as slab:
+        with unrolled(depth // STEP) as k, unrolled(self.rows // 16) as slab:
             is_shared = isinstance(left, SharedOperand)
             own = left.described(slab * SLAB, k * STEP) if is_shared else ((left, 4 * k),)
             call(

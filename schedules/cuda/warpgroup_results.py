@@ -15,7 +15,7 @@ from fusetune.schedules.cuda.tensor import Writer
 from fusetune.schedules.cuda.threads import WARP, Place
 from fusetune.schedules.cuda.warpgroup_plan import Plan
 from fusetune.schedules.cuda.warpgroup_product import WARPGROUP
-from fusetune.schedules.statements import Buffer, Index, let, when
+from fusetune.tir.statements import Buffer, Index, let, registers, unrolled, when
 
 _WIDEST_FLOATS = 4
 _BATCH_SUMS = 32
@@ -48,7 +48,7 @@ class Results:
         """No load can pass a store, so a batch's epilogues come first, and their loads overlap."""
         warps, product = self._plan.warps, self._plan.product
         together = gcd(self._across, max(1, _BATCH_SUMS // (warps.thread_rows * warps.run)))
-        with threads.unrolled(self._across // together) as batch:
+        with unrolled(self._across // together) as batch:
             with self._runs(together, batch) as run:
                 self._finish(writer, run)
             with self._runs(together, batch) as run, self._pieces(run) as (at, size):
@@ -59,7 +59,7 @@ class Results:
         """Replace the sums by results. Beyond the matrix its edge is read, with no branch."""
         plan, product = self._plan, self._plan.product
         size = gcd(plan.warps.run, product.columns)
-        with threads.unrolled(plan.warps.run // size) as piece:
+        with unrolled(plan.warps.run // size) as piece:
             row, column, at = run.row, run.column + piece * size, piece * size
             if product.rows % plan.left.tile.outer:
                 row = tirx.min(row, product.rows - 1)
@@ -67,7 +67,7 @@ class Results:
                 column = tirx.min(column, product.columns - size)
             place = product.written([self._batch, let(row), let(column)])
             results = writer.finish(place, size, lambda c: self._sums[self._index(run, at + c)])
-            with threads.unrolled(writer.results(size)) as c:
+            with unrolled(writer.results(size)) as c:
                 threads.store(self._sums, self._index(run, at + c), results(c))
 
     def add_and_write(self, writer: Writer, rank: Index, parts: Place) -> None:
@@ -83,18 +83,18 @@ class Results:
             return parts[0], parts[1] + floats * (4 // ELEMENT_BYTES)
 
         hopper.await_cluster()
-        with self._runs(self._across) as run, threads.unrolled(length // width) as vector:
-            held = threads.registers(width)
-            with threads.unrolled(width) as c:
+        with self._runs(self._across) as run, unrolled(length // width) as vector:
+            held = registers(width)
+            with unrolled(width) as c:
                 threads.store(held, c, self._sums[self._index(run, vector * width + c)])
             hopper.send(run.number % split, part(run, rank, vector), (held, 0), width)
         hopper.cluster_barrier()
         with self._runs(self._across) as run, when(run.number % split == rank):
             total = threads.filled(length, 0.0)
-            with threads.unrolled(split) as sender, threads.unrolled(length // width) as vector:
-                held = threads.registers(width)
+            with unrolled(split) as sender, unrolled(length // width) as vector:
+                held = registers(width)
                 hopper.receive((held, 0), part(run, sender, vector), width)
-                with threads.unrolled(width) as c:
+                with unrolled(width) as c:
                     threads.store(total, vector * width + c, total[vector * width + c] + held[c])
             with self._pieces(run) as (at, size):
                 place = [self._batch, run.row, run.column + at]
@@ -104,7 +104,7 @@ class Results:
     def _runs(self, count: int, batch: Index = 0) -> Iterator[_Run]:
         """Loop over the lane's rows, and in each over that batch of `count` runs."""
         warps, lane = self._plan.warps, self._thread % WARPGROUP
-        with threads.unrolled(warps.thread_rows) as i, threads.unrolled(count) as inside:
+        with unrolled(warps.thread_rows) as i, unrolled(count) as inside:
             j = batch * count + inside
             number = let((self._thread // WARP * warps.thread_rows + i) * self._across + j)
             row, column = warps.row(lane, i), warps.column(lane, j * warps.run)

@@ -16,8 +16,9 @@ import torch
 from torch import nn
 
 import fusetune
+from fusetune.backends.cpu.backend import CpuBackend
+from fusetune.backends.cpu.rates import billions_a_second, reading_loop
 from fusetune.core.arrays import aligned
-from harness.limits import billions_a_second, reading_loop
 
 _ROUNDS = 20
 
@@ -42,7 +43,7 @@ def main() -> None:
     parser.add_argument("--log", help="the record log (default: fusetune's own)")
     options, rng = parser.parse_args(), np.random.default_rng(0)
     for threads in options.threads:
-        reading = reading_loop(threads)
+        reading = reading_loop(CpuBackend(CpuBackend.default_device(threads)))
         for name, (network, shape) in _KERNELS.items():
             x = aligned(rng.standard_normal(shape, np.float32))
             module = fusetune.build(network.eval(), x, threads=threads, log=options.log)

@@ -24,9 +24,10 @@ import torch
 import transformers
 
 import fusetune
+from fusetune.backends.cpu.backend import CpuBackend
+from fusetune.backends.cpu.rates import billions_a_second, peak_loop, reading_loop
 from fusetune.core.arrays import Array
 from harness.gguf_files import write_gguf
-from harness.limits import billions_a_second, peak_loop, reading_loop
 from harness.llama_cpp import LlamaCpp
 from harness.turns import one_cpu_per_core
 
@@ -73,9 +74,15 @@ class Study:
             return max((partial(self._peer.rate, *each) for each in ways), key=lambda run: run())
 
         turns: list[Callable[[], float]] = [partial(ours, 1, _TOKENS), theirs(0, _TOKENS)]
-        turns += [partial(billions_a_second, *reading_loop(threads))]
+        turns += [
+            partial(
+                billions_a_second, *reading_loop(CpuBackend(CpuBackend.default_device(threads)))
+            )
+        ]
         turns += [partial(ours, _PROMPT, 1), theirs(_PROMPT, 0)]
-        turns += [partial(billions_a_second, *peak_loop(threads))]
+        turns += [
+            partial(billions_a_second, *peak_loop(CpuBackend(CpuBackend.default_device(threads))))
+        ]
         ours(_PROMPT, 1)
         rounds = np.array([[turn() for turn in turns] for _ in range(self._options.rounds)]).T
         tokens, their_tokens, bandwidth, prompt, their_prompt, peak = rounds

@@ -15,8 +15,9 @@ import numpy as np
 import torch
 
 import fusetune
+from fusetune.backends.cpu.backend import CpuBackend
+from fusetune.backends.cpu.rates import billions_a_second, peak_loop
 from fusetune.core.arrays import aligned
-from harness.limits import billions_a_second, peak_loop
 
 _ROUNDS = 30
 
@@ -33,7 +34,11 @@ def main() -> None:
     parser.add_argument("sizes", nargs="+", type=int, metavar="N")
     parser.add_argument("--budget", default="1m", help="for each size (default: 1m)")
     parser.add_argument("--log", help="the record log (default: fusetune's own)")
-    options, rng, peak = parser.parse_args(), np.random.default_rng(0), peak_loop()
+    options, rng, peak = (
+        parser.parse_args(),
+        np.random.default_rng(0),
+        peak_loop(CpuBackend(CpuBackend.default_device(1))),
+    )
     for size in options.sizes:
         operands = tuple(aligned(rng.standard_normal((size, size), np.float32)) for _ in "ab")
         module = fusetune.tune(

@@ -12,7 +12,7 @@ import fusetune
 from fusetune.cli.main import main
 from fusetune.core.arrays import random_array
 from fusetune.measure.race import Race
-from fusetune.pipeline import launch_race, verifier
+from fusetune.pipeline import tournament, verifier
 from fusetune.records.log import read_logs
 from fusetune.system import driver
 
@@ -54,7 +54,7 @@ def test_a_tuned_module_matches_float64(capsys, name, precision, tolerance):
 def test_dependent_launch_is_kept_only_if_it_wins(monkeypatch, capsys, ratios):
     if driver.local_gpu().capability < 90:
         pytest.xfail("it needs sm_90")
-    monkeypatch.setattr(launch_race, "race_modules", lambda *_: Race.judge(ratios))
+    monkeypatch.setattr(tournament, "race_modules", lambda *_: Race.judge(ratios))
     options = ["--trials", "1", "-o", "net.so", "--json"]
     assert main(["tune", "gpu_models:scanning", "--target", "cuda", *options]) == 0
     is_on = json.loads(capsys.readouterr().out)["dependent_launch"]
@@ -81,7 +81,7 @@ def test_a_build_with_dependent_launch_that_fails_is_never_run_here(monkeypatch)
         return verify(self, draft)
 
     monkeypatch.setattr(verifier.Verifier, "verify", refusing)
-    monkeypatch.setattr(launch_race, "race_modules", None)
+    monkeypatch.setattr(tournament, "race_modules", None)
     network, (x,) = gpu_models.scanning()
     with pytest.warns(UserWarning, match="dependent launch is off, as with it the module crashed;"):
         module = fusetune.tune(network, x, trials=1)

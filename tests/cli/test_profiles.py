@@ -14,7 +14,6 @@ import fusetune
 from fusetune.backends.cpu.backend import CpuBackend
 from fusetune.cli.main import main
 from fusetune.cli.tables import duration
-from fusetune.pipeline import advice
 from fusetune.system import cache
 
 NETWORK = """
@@ -53,12 +52,6 @@ def test_profile_trace_and_explain_name_the_layers(capsys):
         "in body.0, body.1, body.2" in explained
         and "Put the norm right after its layer" in explained
     )
-
-
-def test_each_piece_of_advice_answers_a_reason_that_fusion_gives():
-    files = (Path(__file__).parents[2] / "tune/fusion").rglob("*.py")
-    source = "".join(each.read_text() for each in files)
-    assert [words for words in advice._BY_WORDS if words not in source] == []
 
 
 def test_durations_have_three_digits_and_no_exponent():

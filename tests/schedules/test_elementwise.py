@@ -5,14 +5,8 @@ from networks import Function, assert_close, in_float64
 from torch.nn import functional as f
 
 import fusetune
-from fusetune.fusion.ir.epilogues import OPERATORS
-from fusetune.schedules.elementwise import _REQUANTIZE, LIBRARY, _operators
 
 SPECIAL = [np.nan, np.inf, -np.inf, 0.0, 100.0, -100.0]
-
-
-def test_fusion_and_the_templates_know_the_same_operators():
-    assert _operators(lambda value: value, LIBRARY).keys() == {*OPERATORS, _REQUANTIZE}
 
 
 def test_operators_match_float64_and_keep_nan():

@@ -104,7 +104,7 @@ def test_every_operator_that_is_written_as_statements_gets_threads(serialised, m
         schedule_for_a_gpu(Function(function), draw())
     schedule_for_a_gpu(detector()[0], ())
     assert not serialised
-    sources = Path(loops.__file__).parent.glob("*.py")
+    sources = Path(loops.__file__).parent.rglob("*.py")
     calls = sum(each.read_text().count("loops.by_statements(") for each in sources)
     assert len(writers) == calls, "add the new operator to this test"
 

@@ -3,6 +3,7 @@ from pathlib import Path
 import torch
 
 from fusetune.schedules.cpu import loops
+from fusetune.tir.statements import integer
 from harness.recorder import Case, record
 
 
@@ -17,8 +18,6 @@ def test_recordings_are_equal_until_the_code_changes(monkeypatch):
 
     first = recorded("first")
     assert recorded("again") == first
-    monkeypatch.setattr(
-        loops, "prefetch", lambda buffer, position: loops.keep(loops.integer(position))
-    )
+    monkeypatch.setattr(loops, "prefetch", lambda buffer, position: loops.keep(integer(position)))
     changed = recorded("changed")
     assert changed.keys() == first.keys() and all(changed[name] != first[name] for name in first)

@@ -13,7 +13,7 @@ from torch import nn
 import fusetune
 from fusetune.cli.main import main
 from fusetune.measure.race import Race
-from fusetune.pipeline import search_race, stages
+from fusetune.pipeline import search_race, stages, tournament
 from fusetune.records.index import RecordIndex
 from fusetune.records.record import IN_MODEL, Failure, Record, Timing
 from fusetune.search.choose import choose
@@ -60,7 +60,7 @@ def test_only_what_wins_in_the_model_stays_and_build_agrees(whole, kept, monkeyp
 
     monkeypatch.setattr(stages, "_search", search)
     monkeypatch.setattr(search_race.Racer, "_times", times)
-    monkeypatch.setattr(search_race, "race_modules", lambda *_: Race(whole, False))
+    monkeypatch.setattr(tournament, "race_modules", lambda *_: Race(whole, False))
     module = fusetune.tune(network, x, threads=1, log="log.jsonl")
     assert schedules(module) == [pair[side] for pair, side in zip(offered, kept, strict=True)]
     assert [k.time_ms for k in module.kernels] == pytest.approx([1e-6 if kept[0] else 1, 1])

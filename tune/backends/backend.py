@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from math import inf
 from pathlib import Path
 from typing import Any, ClassVar, Protocol, Self
 
@@ -19,6 +20,7 @@ from fusetune.codegen.lower import Lowering
 from fusetune.codegen.plan import Plan, ScheduledFunction
 from fusetune.codegen.weights import Weights
 from fusetune.core.arrays import Array
+from fusetune.core.device import Rates
 from fusetune.core.errors import FusetuneError
 from fusetune.core.precision import Precision
 from fusetune.core.workload import Workload
@@ -107,6 +109,10 @@ class Backend(Loader[D]):
 
     def check_sizes(self, workloads: Iterable[Workload]) -> None:
         """Refuse tensors that its kernels cannot index."""
+
+    def rates(self, weight_bytes: float = inf) -> Rates:
+        """What reports hold a kernel's time against. No choice of a schedule depends on them."""
+        return Rates.nominal(self.device)
 
     def held_to(self, workloads: Iterable[Workload]) -> Self:
         """Return it without the instructions that these do not use, for a more portable module."""

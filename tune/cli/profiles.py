@@ -18,6 +18,9 @@ _SHOWN = 30
 
 def profile_rows(kernels: Sequence[Kernel], seconds: Array, device: Device) -> list[Row]:
     """Return one for each call of a kernel, in running order."""
+    from fusetune.backends.registry import backend_for
+
+    rates = backend_for(device).rates(sum(each.cold_bytes for each in kernels))
     return [
         {
             "name": kernel.name,
@@ -26,7 +29,7 @@ def profile_rows(kernels: Sequence[Kernel], seconds: Array, device: Device) -> l
             "time_ms": 1e3 * own,
             "gflop_per_s": kernel.flops / own / 1e9,
             "gb_per_s": kernel.traffic_bytes / own / 1e9,
-            "limit_ms": kernel.limit_ms(device),
+            "limit_ms": kernel.limit_ms(device, rates),
         }
         for kernel, own in zip(kernels, seconds.tolist(), strict=True)
     ]

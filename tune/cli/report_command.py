@@ -28,6 +28,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def _execute(options: Namespace) -> str:
+    from fusetune.backends.registry import backend_for
     from fusetune.records.report import render
 
     if options.output.resolve() in map(Path.resolve, log_files(options.logs)):
@@ -35,7 +36,7 @@ def _execute(options: Namespace) -> str:
     if not (rows := overviews(index := RecordIndex(read_logs(options.logs)))):
         raise FusetuneError("the logs hold no records, so there is nothing to report")
     with replacing(options.output) as file:
-        file.write(render(index).encode())
+        file.write(render(index, lambda device: backend_for(device).rates()).encode())
     facts = {"report": str(options.output), "workloads": len(rows)}
     return (
         json.dumps(facts) if options.json else f"{len(rows)} workloads; written to {options.output}"

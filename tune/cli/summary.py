@@ -6,8 +6,10 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, astuple
+from functools import cache
 from typing import Any
 
+from fusetune.backends.registry import backend_for
 from fusetune.cli.tables import duration, layer_names, table
 from fusetune.core.device import Device
 from fusetune.core.size import spelled_ranges
@@ -23,10 +25,11 @@ def as_data(outcome: Outcome, request: Request) -> dict[str, Any]:
         "module": str(request.output),
         "log": str(outcome.log),
         "device": asdict(outcome.device),
+        "records": outcome.records,
         "trials": outcome.search.trials,
         "search_seconds": outcome.search.seconds,
         "ranking_seconds": outcome.search.thinking,
-        "search_speedup": outcome.search.race.speedup if outcome.search.race else None,
+        "search_speedup": outcome.search_race.speedup if outcome.search_race else None,
         "latency_ms": outcome.latencies_ms[0],
         "dependent_launch": bool(outcome.dependent_launch and outcome.dependent_launch.is_won),
         "verified": outcome.error is not None,
@@ -69,7 +72,8 @@ def as_text(outcome: Outcome, request: Request) -> str:
         ("device", str(outcome.device)),
         *(("latency", each) for each in latencies),
         *([("launches", _launches(outcome.dependent_launch))] if outcome.dependent_launch else []),
-        *([("search", _gain(outcome.search.race))] if outcome.search.race else []),
+        *([("search", _gain(outcome.search_race))] if outcome.search_race else []),
+        *([("records", outcome.records)] if outcome.records else []),
         ("verified", verified),
         *(
             [("trials", f"{outcome.search.trials}, recorded in {outcome.log}")]
@@ -108,6 +112,7 @@ def _sizes(variant: Variant, variants: Sequence[Variant]) -> str:
 def _table(kernels: Sequence[Kernel], device: Device) -> list[str]:
     """One row for each distinct kernel, the costliest first. `~` marks an estimate."""
     calls = Counter(kernel.name for kernel in kernels)
+    rates = cache(lambda: backend_for(device).rates(sum(each.cold_bytes for each in kernels)))
     total = sum(kernel.time_ms for kernel in kernels)
     distinct = {kernel.name: kernel for kernel in kernels}.values()
     rows = [
@@ -124,7 +129,7 @@ def _table(kernels: Sequence[Kernel], device: Device) -> list[str]:
                 f"{mark}{duration(kernel.time_ms)}",
                 f"{mark}{calls[kernel.name] * kernel.time_ms / total:.1%}",
                 f"{mark}{kernel.flops / kernel.time_ms / 1e6:.1f}" if kernel.flops else "-",
-                "-" if mark else f"{kernel.limit_ms(device) / kernel.time_ms:.0%}",
+                "-" if mark else f"{kernel.limit_ms(device, rates()) / kernel.time_ms:.0%}",
                 layer_names([n for k in kernels if k.name == kernel.name for n in k.layers]),
             )
         )

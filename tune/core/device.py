@@ -183,9 +183,21 @@ _CACHE_GAIN = 3
 """Tensors that pass between kernels are taken to move this many times as fast as main memory."""
 
 
-def least_seconds(device: Device, flops: int, peak: float, traffic: int, cold: int) -> float:
-    """Return the longer of the arithmetic and of moving the bytes, of which some are `cold`."""
-    return max(flops / peak, (cold + (traffic - cold) / _CACHE_GAIN) / device.roofline[1])
+@dataclass(frozen=True)
+class Rates:
+    """In a second: operations in float32, bytes of weights, and bytes from a cache."""
+
+    flops: float
+    memory: float
+    cache: float
+
+    @staticmethod
+    def nominal(device: Device) -> Rates:
+        flops, memory, _ = device.roofline
+        return Rates(flops, memory, _CACHE_GAIN * memory)
+
+    def moving_seconds(self, traffic: int, cold: int) -> float:
+        return cold / self.memory + (traffic - cold) / self.cache
 
 
 def _unnamed(isa: str, count: int, threads: int, kib: int, l2_mib: int, mhz: int, gbs: int) -> Gpu:

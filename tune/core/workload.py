@@ -14,6 +14,7 @@ from fusetune.core.families.family import Family
 from fusetune.core.families.group import Group
 from fusetune.core.operand import Operand
 from fusetune.core.precision import FULL, PRECISIONS, Precision
+from fusetune.core.scalars import is_cheap_epilogue
 from fusetune.core.size import Size
 from fusetune.core.view import View
 
@@ -23,14 +24,6 @@ ANCHOR = "y"
 """The name by which an epilogue reads its anchor's result."""
 HALVES, INTERLEAVE = ("even", "odd"), "interleave"
 """The steps that take every other column of a value, and the one that joins two such halves."""
-
-_CHEAP_STEPS = 4
-_TRANSCENDENTAL = {"power", "exp", "log", "erf", "tanh", "sigmoid", "silu", "gelu", "gelu_tanh"}
-
-
-def is_cheap_epilogue(ops: Sequence[str]) -> bool:
-    """Tell whether these steps are only a few instructions for each element."""
-    return len(ops) <= _CHEAP_STEPS and _TRANSCENDENTAL.isdisjoint(ops)
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from pathlib import Path
 from types import UnionType
 from typing import Any, BinaryIO, get_args, get_origin, get_type_hints
 
-from fusetune.core.device import Device, device_from_json, least_seconds
+from fusetune.core.device import Device, Rates, device_from_json
 from fusetune.core.errors import FusetuneError, summarize
 from fusetune.core.signature import Check, TensorSpec
 from fusetune.core.size import Range, Size, at, region_of
@@ -57,10 +57,13 @@ class Kernel:
     cold_bytes: int = 0
     grids: tuple[tuple[int, int], ...] = ()
 
-    def limit_ms(self, device: Device) -> float:
-        """Return its least time at the device's nominal rates, or 0 where that is not known."""
-        work = self.flops, 1e9 * self.peak_gflops, self.traffic_bytes, self.cold_bytes
-        return 1e3 * least_seconds(device, *work) if self.peak_gflops else 0
+    def limit_ms(self, device: Device, rates: Rates) -> float:
+        """Return its least time at these rates, or 0 where that is not known."""
+        if not self.peak_gflops:
+            return 0
+        peak = 1e9 * self.peak_gflops * rates.flops / Rates.nominal(device).flops
+        moving = rates.moving_seconds(self.traffic_bytes, self.cold_bytes)
+        return 1e3 * max(self.flops / peak, moving)
 
 
 @dataclass(frozen=True)

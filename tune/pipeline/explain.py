@@ -10,8 +10,8 @@ from fusetune.core.device import Device
 from fusetune.core.size import Range
 from fusetune.fusion.ir.fused import FusedGraph, Refusal
 from fusetune.fusion.ir.names import layers_of
+from fusetune.fusion.ir.reasons import cause_in
 from fusetune.fusion.options import FUSIONS
-from fusetune.pipeline.advice import advice_for
 from fusetune.pipeline.functions import Functions
 from fusetune.pipeline.progress import Reporter
 from fusetune.pipeline.request import Request
@@ -113,7 +113,9 @@ def _explained(request: Request, reporter: Reporter, with_source: bool) -> Expla
         for choice in [chosen[call.workload]]
     )
     refused = (
-        Refused(r.fusion, r.ops, r.reason, count, _layers(r, graph.refusals), advice_for(r))
+        Refused(
+            r.fusion, r.ops, r.reason, count, _layers(r, graph.refusals), cause_in(r.reason).value
+        )
         for r, count in Counter(graph.refusals).items()
     )
     return Explanation(

@@ -17,6 +17,7 @@ from fusetune.measure.trials import Candidate
 from fusetune.measure.verify_module import Verdict
 from fusetune.pipeline.make_module import Draft
 from fusetune.pipeline.progress import Reporter
+from fusetune.pipeline.tournament import Verified
 from fusetune.pipeline.verifier import cause_of
 from fusetune.records.log import append_records
 from fusetune.records.record import Failure, Record
@@ -37,10 +38,10 @@ class Fallback:
     gpu: int
     reporter: Reporter
 
-    def verified(self, draft: Draft) -> tuple[Draft, Verdict]:
+    def verified(self, draft: Draft) -> Verified:
         """Return `draft` if it passes, or else a rebuild that does, or else raise its error."""
         try:
-            return draft, self.verify(draft)
+            return Verified(draft, self.verify(draft))
         except FusetuneError as error:
             remedy = None
             # A rebuild that cannot even be made says less than the first failure does.
@@ -53,7 +54,7 @@ class Fallback:
                 f"the module was rebuilt without {' and '.join(dropped)}, and may be slower; "
                 f"please report this. It had failed verification, as {cause_of(error)}"
             )
-            return rebuilt, replace(verdict, notes=(warning, *verdict.notes))
+            return Verified(rebuilt, replace(verdict, notes=(warning, *verdict.notes)))
 
     def _remedy(self, draft: Draft) -> tuple[list[str], Draft, Verdict] | None:
         """Drop the templates whose schedules fail as candidates. Where none does, one rebuild

@@ -9,7 +9,7 @@ import tvm_ffi
 from tvm import s_tir, tirx
 
 from fusetune.schedules.cuda.launches import Statement, described, holds, is_launch
-from fusetune.schedules.statements import Index
+from fusetune.tir.statements import Index
 
 
 def grids_of(function: tirx.PrimFunc, sizes: Sequence[int] = ()) -> tuple[tuple[int, int], ...]:

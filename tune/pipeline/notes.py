@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 from fusetune.backends.backend import Backend
+from fusetune.core.device import Device
 from fusetune.core.errors import UsageError
 from fusetune.core.precision import NARROW, Precision
 from fusetune.frontends.model import Model
 from fusetune.fusion.ir.fused import FusedGraph
 from fusetune.pipeline.setting import check_precision
+from fusetune.records.index import RecordIndex
+from fusetune.records.record import Record
 from fusetune.search.choose import Choice
 
 _LEAST_SHARE, _LEAST_GAIN = 0.02, 0.05
+_MOST_REASONS = 4
 
 
 def model_notes(
@@ -34,6 +39,30 @@ def model_notes(
                 f"the model is in {dtype}, but the module multiplies in float32; --precision "
                 f"{NARROW[dtype].name} would use the tensor cores, and store weights in {dtype}"
             )
+
+
+def records_summary(index: RecordIndex, choices: Sequence[Choice], device: Device) -> str:
+    """Say how many records apply and why the others do not, and what came of that."""
+    revisions = {c.task.workload: c.task.revisions for c in choices}
+
+    def standing(record: Record) -> str:
+        if record.device != device:
+            return f"are from {record.device}"
+        if record.workload not in revisions:
+            return "are of other kernels"
+        is_current = revisions[record.workload].get(record.template) == record.revision
+        return "" if is_current else "are of another revision of their template"
+
+    counts = Counter(standing(each) for group in index.groups.values() for each in group)
+    if not counts:
+        return ""
+    origins, total = Counter(choice.origin for choice in choices), counts.total()
+    clauses = [f"{counts.pop('', 0)} of {total} apply"]
+    clauses += [f"{count} {why}" for why, count in counts.most_common(_MOST_REASONS)]
+    return (
+        f"{'; '.join(clauses)}. Of {len(choices)} distinct kernels, {origins['measured']} are "
+        f"measured and {origins['transferred']} transferred"
+    )
 
 
 def schedule_notes(choices: Sequence[Choice], backend: Backend[Any]) -> Iterator[str]:

@@ -21,7 +21,7 @@ _SILENT_SECONDS = 7.0
 
 class Reporter:
     def __init__(self, enabled: bool) -> None:
-        self._enabled, self._has_bar, self._stream = enabled, False, sys.stderr
+        self._enabled, self._is_searching, self._stream = enabled, False, sys.stderr
         self._stage, self._since, self._last_line = "starting", time.monotonic(), time.monotonic()
 
     def stage(self, text: str) -> None:
@@ -40,7 +40,9 @@ class Reporter:
 
         def watch() -> None:
             while not is_over.wait(_SILENT_SECONDS / 8):
-                if not self._has_bar and time.monotonic() - self._last_line > _SILENT_SECONDS:
+                # Each reminder waits as long as the stage had lasted at the one before.
+                patience = max(_SILENT_SECONDS, self._last_line - self._since)
+                if not self._is_searching and time.monotonic() - self._last_line > patience:
                     self._say(f"  still {self._stage} ({time.monotonic() - self._since:.0f} s)")
 
         watcher = threading.Thread(target=watch, daemon=True)
@@ -53,22 +55,22 @@ class Reporter:
 
     @contextmanager
     def search(self) -> Iterator[Report]:
-        self._has_bar = self._enabled and sys.stderr.isatty()
+        self._is_searching, has_bar = True, self._enabled and sys.stderr.isatty()
         try:
-            with _bar() if self._has_bar else nullcontext(self._lines()) as report:
+            with _bar() if has_bar else nullcontext(self._lines()) as report:
                 yield report
         finally:
-            self._has_bar = False
+            self._is_searching = False
 
     def _lines(self) -> Report:
-        """A file would keep each redrawing of a bar, so it gets a line for each tenth."""
-        tenths = 0
+        """A file would keep each redrawing of a bar, so it gets a line for each quarter."""
+        quarters = 0
 
         def report(progress: Progress) -> None:
-            nonlocal tenths
-            if (reached := min(int(10 * progress.spent), 10)) > tenths:
-                tenths = reached
-                self._say(f"{10 * tenths:3}%: {_status(progress)}")
+            nonlocal quarters
+            if (reached := min(int(4 * progress.spent), 4)) > quarters:
+                quarters = reached
+                self._say(f"{25 * quarters:3}%: {_status(progress)}")
 
         return report
 

@@ -20,16 +20,15 @@ from fusetune.formats.manifest import retime_kernels
 from fusetune.frontends.model import Model
 from fusetune.fusion.ir.fused import FusedGraph
 from fusetune.measure.conversations import Inputs
-from fusetune.measure.race import MOST_ROUNDS, ROUNDS, TURN_SECONDS, Race, race_modules
-from fusetune.measure.verify_module import Verdict
+from fusetune.measure.race import MOST_ROUNDS, ROUNDS, TURN_SECONDS, Race
 from fusetune.pipeline.make_module import Draft
+from fusetune.pipeline.tournament import Tournament, Verified
 from fusetune.pipeline.verifier import Verifier
 from fusetune.records.record import IN_MODEL, Record, Timing
 from fusetune.runtime.picker import VariantPicker
 from fusetune.runtime.profile import Profiler, median_seconds
 from fusetune.search.choose import Choice
 
-Verified = tuple[Draft, Verdict]
 Times = dict[Workload, Array]
 """The seconds of one call of each task, by round, in the starting and the searched module."""
 
@@ -63,24 +62,19 @@ class Racer:
 
     def settle(self, start: Sequence[Choice], searched: Verified) -> tuple[Verified, SearchRace]:
         """Return the module of the changes that win. With none, that is the starting module."""
-        backend, new = self.verifier.backend, searched[0].choices
-        first = self._verified(start)
-        times = self._times(first[0], searched[0])
+        new, tournament = searched.draft.choices, Tournament(self.verifier)
+        final, speedup = tournament.enter(self.make(start)), 1.0
+        times = self._times(final.draft, searched.draft)
         # Elsewhere, a kernel's time inside a model is mostly that of waiting for it.
-        mixed = _winners(start, new, times) if backend.times_on_the_host else new
-        final, speedup = first, 1.0
+        on_host = self.verifier.backend.times_on_the_host
+        mixed = _winners(start, new, times) if on_host else new
         if differ(mixed, start):
-            rival = self._verified(mixed) if differ(mixed, new) else searched
-            modules, inputs = (
-                (first[0].open(backend), rival[0].open(backend)),
-                self.verifier.typical_inputs,
-            )
-            race = race_modules(*modules, inputs, backend, self.seconds)
-            if race.is_won or (backend.times_on_the_host and race.ratio < 1):
-                final, speedup = rival, 1 / race.ratio
-        records = tuple(_records(final[0].choices, new, times))
+            rival = tournament.enter(self.make(mixed)) if differ(mixed, new) else searched
+            final, race = tournament.match(final, rival, self.seconds, needs_margin=not on_host)
+            speedup = 1 / race.ratio if race.is_won else 1.0
+        records = tuple(_records(final.draft.choices, new, times))
         return final, SearchRace(
-            differ(start, new), differ(start, final[0].choices), speedup, records
+            differ(start, new), differ(start, final.draft.choices), speedup, records
         )
 
     def retime(self, draft: Draft, choices: Sequence[Choice]) -> None:
@@ -92,9 +86,6 @@ class Racer:
             pairs = zip(variant.running_kernels(), graph.calls, strict=True)
             named |= {k.name: times[call.workload] for k, call in pairs if call.workload in times}
         retime_kernels(draft.path, named)
-
-    def _verified(self, choices: Sequence[Choice]) -> Verified:
-        return (draft := self.make(choices)), self.verifier.verify(draft)
 
     def _cases(self) -> Iterator[tuple[FusedGraph, Inputs]]:
         """Give each graph whose kernels were tuned, with inputs of its sizes."""

@@ -28,11 +28,17 @@ class Setting:
     log: Path
     index: RecordIndex
     remote: Runners | None
+    cautions: tuple[str, ...] = ()
 
     @property
     def device(self) -> Device:
         device: Device = self.backend.device
         return device
+
+    @property
+    def is_here(self) -> bool:
+        """Whether a time that is taken on this machine is the device's."""
+        return bool(self.device == self.backend.device_here())
 
 
 def prepare(request: Request) -> Setting:
@@ -46,6 +52,14 @@ def prepare(request: Request) -> Setting:
     own_log = [log] if log.exists() or (request.log and request.budget is None) else []
     index = RecordIndex(read_logs([*own_log, *request.records]))
     backend, remote = _backend(request, index)
+    kinds = sorted({each.kind for each in index.devices})
+    if (
+        kinds
+        and backend.kind not in kinds
+        and (request.records or (request.log and not request.budget))
+    ):
+        unused = f"the records are all for {' and '.join(kinds)}, so none serves {backend.device}"
+        return Setting(backend, log, index, remote, (unused,))
     return Setting(backend, log, index, remote)
 
 

@@ -1,20 +1,18 @@
-"""The whole path: import, fuse, search, build, verify, save."""
+"""The whole path: find the candidates, tune them, select a module, verify it, time and save it."""
 
 from __future__ import annotations
 
 import gc
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from fusetune.backends.backend import Backend
 from fusetune.core.arrays import Array
 from fusetune.core.device import Device
-from fusetune.core.errors import FusetuneError
 from fusetune.core.precision import NARROW
 from fusetune.core.region import Undecided, refusal
 from fusetune.frontends.model import Model
@@ -26,16 +24,15 @@ from fusetune.fusion.passes import fuse_traced
 from fusetune.measure.conversations import Inputs
 from fusetune.measure.measurer import Measurer
 from fusetune.measure.race import Race
-from fusetune.measure.verify_module import largest_error
-from fusetune.pipeline.fallback import Fallback
-from fusetune.pipeline.launch_race import is_worth_a_race, race_dependent_launch
-from fusetune.pipeline.make_module import Draft, function_name, make_module
-from fusetune.pipeline.notes import model_notes, schedule_notes
+from fusetune.measure.verify_module import Verdict, largest_error
+from fusetune.pipeline.make_module import Draft, function_name
+from fusetune.pipeline.notes import model_notes, records_summary, schedule_notes
 from fusetune.pipeline.progress import Reporter
 from fusetune.pipeline.request import Request
-from fusetune.pipeline.search_race import Racer, SearchRace, differ
+from fusetune.pipeline.search_race import SearchRace
+from fusetune.pipeline.selection import Candidates, Selection
 from fusetune.pipeline.setting import Setting, prepare
-from fusetune.pipeline.verifier import Verifier, cause_of
+from fusetune.pipeline.verifier import Verifier
 from fusetune.ranges.instances import with_instances
 from fusetune.records.log import append_records
 from fusetune.records.record import Record
@@ -49,8 +46,6 @@ from fusetune.search.tuner import Tuner
 from fusetune.system.scratch import scratch_folder
 
 _YOUNG_OBJECTS = 100_000
-_RACING_SHARE = 0.06
-"""Of the search's time, for each of the two races that follow it."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +57,8 @@ class SearchResult:
     thinking: float = 0
     notes: tuple[str, ...] = ()
     was_interrupted: bool = False
-    race: SearchRace | None = None
+    start: Sequence[Choice] = ()
+    """What a build would have chosen before the search."""
 
 
 @dataclass(frozen=True)
@@ -77,12 +73,15 @@ class Outcome:
     log: Path
     search: SearchResult
     latencies_ms: tuple[float | None, ...]
+    search_race: SearchRace | None
     dependent_launch: Race | None
     """How the module with it did against the one without, where they were raced."""
     reference: str
     error: float | None
     quantization_error: float | None
     """Relative to the model before it was quantised."""
+    records: str
+    """What the user's records did for the module, if there are any."""
     notes: tuple[str, ...]
     cautions: tuple[str, ...]
     """What weakens the verification, and what it made the module do without."""
@@ -144,7 +143,7 @@ def _collecting_seldom() -> Iterator[None]:
 
 
 def _compiled(request: Request, reporter: Reporter) -> Outcome:
-    outcome, inputs, unquantized = _verified(request, reporter)
+    outcome, inputs, unquantized = _built(request, reporter)
     # The source's weights go before running the module brings its own into memory.
     if outcome.module.decoder:
         gc.collect()
@@ -160,105 +159,91 @@ def _compiled(request: Request, reporter: Reporter) -> Outcome:
     return outcome
 
 
-def _verified(
+def _built(
     request: Request, reporter: Reporter
 ) -> tuple[Outcome, Sequence[Inputs], Sequence[Array] | None]:
     """Return a module that is not timed yet. If it can run here, add each variant's inputs, and
     what the model gave on the first before it was quantised, if it was.
     """
     setting = prepare(request)
-    backend, device = setting.backend, setting.device
-    cannot_run = backend.obstacle(backend.ptx_release)
+    backend, cost_model, search = setting.backend, None, SearchResult()
     # The workers start while the model is imported.
     measuring = nullcontext() if request.budget is None else Measurer(setting.remote, backend.index)
     with measuring as measurer:
-        models, graphs, original = import_and_fuse(request, backend, reporter)
-        reporter.stage("preparing the references and the kernels' schedules")
-        verifier = None if cannot_run else Verifier(request, backend, models, graphs)
-        tasks = make_tasks(graphs, device)
-        cost_model, search, start = None, SearchResult(), list[Choice]()
+        candidates = _candidates(request, backend, reporter)
         if measurer:
-            cost_model = make_model(tasks, setting.index, request.shipped)
-            start = choose(
-                tasks, setting.index, backend.spills, shipped=request.shipped, model=cost_model
-            )
-            search = _search(request, setting, tasks, cost_model, measurer, reporter)
-    notes = [*model_notes(models[0], graphs[0], request.fusion.precision, backend), *search.notes]
-
-    reporter.stage("building the module")
-    verdict, race, unquantized, inputs = None, None, None, list[Inputs]()
+            cost_model, search = _tuned(request, setting, candidates.tasks, measurer, reporter)
     with scratch_folder() as folder:
-        make = partial(make_module, models, graphs, backend, folder)
-        choosing = partial(choose, index=setting.index, shipped=request.shipped, model=cost_model)
-        build = partial(_build, make, choosing, backend)
-        draft = build(tasks)
-        if verifier is None:
-            module = draft.open(backend)
-            cautions = [
-                f"nothing was run, so the module is neither verified nor timed: it {cannot_run}"
-            ]
-        else:
-            if device != (here := backend.device_here()):
-                notes.append(f"the module was verified and timed on this machine's {here}")
-            reporter.stage(f"verifying against {models[0].reference.name}")
-            log = setting.log if device == here else None
-            fallback = Fallback(tasks, build, verifier.verify, log, backend.index, reporter)
-            draft, verdict = fallback.verified(draft)
-            if (
-                start
-                and device == here
-                and not search.was_interrupted
-                and differ(start, draft.choices)
-            ):
-                reporter.stage("racing the new schedules against the starting ones, in the model")
-                racer = Racer(models, graphs, make, verifier, _RACING_SHARE * search.seconds)
-                try:
-                    (draft, verdict), settled = racer.settle(start, (draft, verdict))
-                    append_records(setting.log, settled.records)
-                    for record in settled.records:
-                        setting.index.add(record)
-                    racer.retime(draft, choosing(tasks))
-                    search = replace(search, race=settled)
-                except FusetuneError as error:
-                    notes.append(f"the search's schedules were not raced, as {cause_of(error)}")
-            if device == here and is_worth_a_race(draft, backend) and not search.was_interrupted:
-                reporter.stage("timing the module with and without dependent launch")
-                module, verdict, race = race_dependent_launch(draft, verdict, make, verifier)
-            else:
-                module = draft.open(backend)
-            cautions, inputs = list(verdict.notes), verifier.typical_inputs
-            if request.fusion.quantization or request.conversion:
-                unquantized = original.reference(inputs[0])
-    notes += schedule_notes(draft.choices, backend)
-    outcome = Outcome(
-        module=module,
-        device=device,
+        selection = Selection(candidates, setting, request.shipped, cost_model, folder, reporter)
+        draft, verdict = _selected(selection, search)
+        outcome = _outcome(request, selection, search, draft, verdict)
+    inputs = candidates.verifier.typical_inputs if candidates.verifier else []
+    is_quantized = inputs and (request.fusion.quantization or request.conversion)
+    return outcome, inputs, candidates.original.reference(inputs[0]) if is_quantized else None
+
+
+def _candidates(request: Request, backend: Backend[Any], reporter: Reporter) -> Candidates:
+    models, graphs, original = import_and_fuse(request, backend, reporter)
+    reporter.stage("preparing the references and the kernels' schedules")
+    can_run = not backend.obstacle(backend.ptx_release)
+    verifier = Verifier(request, backend, models, graphs) if can_run else None
+    return Candidates(models, graphs, make_tasks(graphs, backend.device), original, verifier)
+
+
+def _tuned(
+    request: Request,
+    setting: Setting,
+    tasks: Sequence[Task],
+    measurer: Measurer,
+    reporter: Reporter,
+) -> tuple[CostModel, SearchResult]:
+    index, shipped = setting.index, request.shipped
+    model = make_model(tasks, index, shipped)
+    start = choose(tasks, index, setting.backend.spills, shipped=shipped, model=model)
+    return model, replace(_search(request, setting, tasks, model, measurer, reporter), start=start)
+
+
+def _selected(selection: Selection, search: SearchResult) -> tuple[Draft, Verdict | None]:
+    selection.reporter.stage("building the module")
+    draft = selection.build(selection.candidates.tasks)
+    if (verifier := selection.candidates.verifier) is None:
+        return draft, None
+    best = selection.verified(draft, verifier)
+    if selection.setting.is_here and not search.was_interrupted:
+        best = selection.against_the_start(best, verifier, search.start, search.seconds)
+        best = selection.against_dependent_launch(best, verifier)
+    return best
+
+
+def _outcome(
+    request: Request,
+    selection: Selection,
+    search: SearchResult,
+    draft: Draft,
+    verdict: Verdict | None,
+) -> Outcome:
+    setting, models = selection.setting, selection.candidates.models
+    backend, graph = setting.backend, selection.candidates.graphs[0]
+    notes = [*model_notes(models[0], graph, request.fusion.precision, backend), *search.notes]
+    if verdict and not setting.is_here:
+        notes.append(f"the module was verified and timed on this machine's {backend.device_here()}")
+    obstacle = backend.obstacle(backend.ptx_release)
+    unverified = f"nothing was run, so the module is neither verified nor timed: it {obstacle}"
+    return Outcome(
+        module=draft.open(backend),
+        device=setting.device,
         log=setting.log,
         search=search,
         latencies_ms=(None,) * len(models),
-        dependent_launch=race,
+        search_race=selection.search_race,
+        dependent_launch=selection.launch_race,
         reference=models[0].reference.name,
         error=verdict.error if verdict else None,
         quantization_error=None,
-        notes=tuple(notes),
-        cautions=tuple(cautions),
+        records=records_summary(setting.index, draft.choices, setting.device),
+        notes=(*notes, *selection.notes, *schedule_notes(draft.choices, backend)),
+        cautions=(*setting.cautions, *(verdict.notes if verdict else [unverified])),
     )
-    return outcome, inputs, unquantized
-
-
-def _build(
-    make: Callable[[Sequence[Choice]], Draft],
-    choosing: Callable[..., list[Choice]],
-    backend: Backend[Any],
-    tasks: Sequence[Task],
-) -> Draft:
-    """A schedule that was never measured seldom spills. So kernels are compiled one by one, to
-    find those that do, only once the whole module has shown that there is one.
-    """
-    draft = make(choosing(tasks))
-    if draft.spills and (careful := choosing(tasks, spills=backend.spills)) != draft.choices:
-        return make(careful)
-    return draft
 
 
 def _search(

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from fusetune.core.device import Device, least_seconds
+from fusetune.core.device import Device, Rates
 from fusetune.core.errors import FusetuneError
 from fusetune.core.limits import cold_bytes
 from fusetune.core.workload import Workload
@@ -115,10 +115,10 @@ class Task:
         return None
 
     def outcomes(self, index: RecordIndex) -> dict[ScheduleKey, list[Timing | Failure]]:
-        return index.outcomes(self.workload, self.device, self._revisions)
+        return index.outcomes(self.workload, self.device, self.revisions)
 
     @property
-    def _revisions(self) -> dict[str, int]:
+    def revisions(self) -> dict[str, int]:
         return {template.name: template.revision for template in self.templates}
 
     @cached_property
@@ -130,11 +130,12 @@ class Task:
     def least_seconds(self) -> float:
         """What its best template could reach at the device's nominal rates."""
         work, peak = self.workload, max(s.template.peak_flops(s.knobs) for s in self.schedules)
-        return least_seconds(self.device, work.flops, peak, work.touched_bytes, cold_bytes(work))
+        moving = Rates.nominal(self.device).moving_seconds(work.touched_bytes, cold_bytes(work))
+        return max(work.flops / peak, moving)
 
     def best(self, index: RecordIndex, count: int | None = 1) -> list[tuple[Schedule, Standing]]:
         """Return the best schedules that were measured for this very task."""
-        standings = index.standings(self.workload, self.device, self._revisions)
+        standings = index.standings(self.workload, self.device, self.revisions)
         pairs = ((self.schedule(standing.key), standing) for standing in standings)
         return list(islice(((s, standing) for s, standing in pairs if s is not None), count))
 

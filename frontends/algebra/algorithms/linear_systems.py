@@ -16,10 +16,11 @@ from tvm import tirx
 
 from fusetune.core.region import minimum
 from fusetune.frontends.algebra import loops
-from fusetune.frontends.algebra.loops import Expr, Variable, Vector, fixed, long
+from fusetune.frontends.algebra.loops import Variable, Vector, fixed
 from fusetune.frontends.algebra.shapes import flip
 from fusetune.frontends.algebra.tensor import Tensor, emit_kernel, iota, zeros
 from fusetune.operators.shapes import broadcast_shapes
+from fusetune.tir.statements import Expr, integer, serial, when, while_
 
 _MOST_SWEEPS = 40
 
@@ -39,15 +40,15 @@ class _Matrix:
 
     def load(self, source: _Matrix) -> None:
         """Copy `source` to the top left, and make the rest zero."""
-        with loops.serial(self.rows) as i, loops.serial(self.columns) as j:
+        with serial(self.rows) as i, serial(self.columns) as j:
             self[i, j] = 0
-        with loops.serial(source.rows) as i, loops.serial(source.columns) as j:
+        with serial(source.rows) as i, serial(source.columns) as j:
             self[i, j] = source[i, j]
 
 
 @contextmanager
 def _between(start: Expr, stop: int) -> Iterator[Expr]:
-    with loops.serial(fixed(tirx.max(long(stop) - start, long(0)))) as step:
+    with serial(fixed(tirx.max(integer(stop) - start, integer(0)))) as step:
         yield start + step
 
 
@@ -61,24 +62,24 @@ def _dot(start: Expr, stop: int, term: Callable[[Expr], Expr]) -> Expr:
 def _lu(given: _Matrix, a: _Matrix) -> None:
     """A last row holds the pivots."""
     a.load(given)
-    with loops.serial(minimum(given.rows, given.columns)) as k:
+    with serial(minimum(given.rows, given.columns)) as k:
         pivot = Variable(k)
         with _between(k + 1, given.rows) as i:
             is_larger = tirx.abs(a[i, k]) > tirx.abs(a[pivot.value, k])
             pivot.value = tirx.Select(is_larger, i, pivot.value)
         a[given.rows, k] = pivot.value
-        with loops.serial(a.columns) as j:
+        with serial(a.columns) as j:
             a[k, j], a[pivot.value, j] = fixed(a[pivot.value, j]), fixed(a[k, j])
-        with loops.when(tirx.Not(tirx.abs(a[k, k]) <= 0)), _between(k + 1, given.rows) as i:
+        with when(tirx.Not(tirx.abs(a[k, k]) <= 0)), _between(k + 1, given.rows) as i:
             a[i, k] /= a[k, k]
             with _between(k + 1, a.columns) as j:
                 a[i, j] -= a[i, k] * a[k, j]
 
 
 def _permutation(pivots: _Matrix, order: _Matrix) -> None:
-    with loops.serial(order.columns) as i:
+    with serial(order.columns) as i:
         order[0, i] = i
-    with loops.serial(minimum(pivots.columns, order.columns)) as k:
+    with serial(minimum(pivots.columns, order.columns)) as k:
         is_inside = tirx.And(pivots[0, k] >= 0, pivots[0, k] < order.columns)
         other = fixed(tirx.Select(is_inside, pivots[0, k].astype("int64"), k))
         order[0, k], order[0, other] = fixed(order[0, other]), fixed(order[0, k])
@@ -86,11 +87,11 @@ def _permutation(pivots: _Matrix, order: _Matrix) -> None:
 
 def _cholesky(given: _Matrix, a: _Matrix) -> None:
     """Column by column. It stops at a pivot that is not positive, and leaves that in its place."""
-    with loops.serial(a.rows) as i, loops.serial(a.rows) as j:
+    with serial(a.rows) as i, serial(a.rows) as j:
         a[i, j] = tirx.Select(j <= i, given[i, j], tirx.const(0, "float64"))
     failures = Variable(0)
-    with loops.serial(a.rows) as j, _between(j, a.rows) as i, loops.when(failures.value < 1):
-        with loops.serial(j) as k:
+    with serial(a.rows) as j, _between(j, a.rows) as i, when(failures.value < 1):
+        with serial(j) as k:
             a[i, j] -= a[i, k] * a[j, k]
         pivot = fixed(a[j, j])
         root = tirx.Select(pivot > 0, tirx.sqrt(pivot), pivot)
@@ -100,9 +101,9 @@ def _cholesky(given: _Matrix, a: _Matrix) -> None:
 
 def _substitute(a: _Matrix, b: _Matrix, x: _Matrix) -> None:
     """Each row of `b` is a right-hand side."""
-    with loops.serial(b.rows) as side, loops.serial(a.rows) as i:
+    with serial(b.rows) as side, serial(a.rows) as i:
         rest = Variable(b[side, i], "float64")
-        with loops.serial(i) as k:
+        with serial(i) as k:
             rest.value -= a[i, k] * x[side, k]
         x[side, i] = rest.value / a[i, i]
 
@@ -119,9 +120,9 @@ def _reflect(vectors: _Matrix, k: Expr, scale: Expr, x: _Matrix, column: Expr, r
 def _qr(given: _Matrix, a: _Matrix) -> None:
     """A last row holds the scales."""
     a.load(given)
-    with loops.serial(minimum(given.rows, given.columns)) as k:
+    with serial(minimum(given.rows, given.columns)) as k:
         head, below = fixed(a[k, k]), _dot(k + 1, given.rows, lambda i: a[i, k] * a[i, k])
-        with loops.when(tirx.Not(below <= 0)):
+        with when(tirx.Not(below <= 0)):
             length = fixed(tirx.sqrt(head * head + below))
             a[k, k] = tirx.Select(head < 0, length, -length)
             a[given.rows, k] = (a[k, k] - head) / a[k, k]
@@ -135,7 +136,7 @@ def _reflections(
     is_reversed: bool, vectors: _Matrix, scales: _Matrix, b: _Matrix, x: _Matrix
 ) -> None:
     x.load(b)
-    with loops.serial(scales.columns) as step, loops.serial(x.columns) as j:
+    with serial(scales.columns) as step, serial(x.columns) as j:
         k = scales.columns - 1 - step if is_reversed else step
         _reflect(vectors, k, scales[0, k], x, j, x.rows)
 
@@ -143,24 +144,24 @@ def _reflections(
 def _jacobi(given: _Matrix, a: _Matrix) -> None:
     """Rotate pairs of rows until all are orthogonal. Columns to the right gather the rotations."""
     a.load(given)
-    with loops.serial(a.rows) as i:
+    with serial(a.rows) as i:
         a[i, given.columns + i] = 1
 
     def product(p: Expr, q: Expr) -> Expr:
-        return _dot(long(0), given.columns, lambda j: a[p, j] * a[q, j])
+        return _dot(integer(0), given.columns, lambda j: a[p, j] * a[q, j])
 
     sweeps, rotations = Variable(0), Variable(1)
-    with loops.while_(tirx.And(sweeps.value < _MOST_SWEEPS, rotations.value > 0)):
+    with while_(tirx.And(sweeps.value < _MOST_SWEEPS, rotations.value > 0)):
         sweeps.value, rotations.value = sweeps.value + 1, 0
-        with loops.serial(a.rows) as p, _between(p + 1, a.rows) as q:
+        with serial(a.rows) as p, _between(p + 1, a.rows) as q:
             pp, qq, pq = product(p, p), product(q, q), product(p, q)
-            with loops.when(tirx.abs(pq) > 1e-15 * tirx.sqrt(pp) * tirx.sqrt(qq)):
+            with when(tirx.abs(pq) > 1e-15 * tirx.sqrt(pp) * tirx.sqrt(qq)):
                 rotations.value += 1
                 ratio = fixed((qq - pp) / (2 * pq))
                 root = tirx.sqrt(1 + ratio * ratio)
                 tangent = fixed(1 / (ratio + tirx.Select(ratio < 0, -root, root)))
                 cosine = fixed(1 / tirx.sqrt(1 + tangent * tangent))
-                with loops.serial(a.columns) as j:
+                with serial(a.columns) as j:
                     u, v = fixed(a[p, j]), fixed(a[q, j])
                     a[p, j], a[q, j] = cosine * (u - tangent * v), cosine * (v + tangent * u)
 

@@ -22,9 +22,10 @@ from fusetune.frontends.algebra import elementwise as el
 from fusetune.frontends.algebra import loops
 from fusetune.frontends.algebra.indexing import along_axis, gather
 from fusetune.frontends.algebra.lengths import filled, with_length
-from fusetune.frontends.algebra.loops import Expr, Variable, Vector, fixed, long
+from fusetune.frontends.algebra.loops import Variable, Vector, fixed
 from fusetune.frontends.algebra.tensor import Tensor, emit_kernel
 from fusetune.tir.sizes import formula
+from fusetune.tir.statements import Expr, integer, serial, when, while_
 
 _SEGMENT = 32
 """The elements of a merged run that one thread writes."""
@@ -38,11 +39,11 @@ def _key(value: Expr, largest: bool) -> Expr:
     """The wanted value has the least key."""
     dtype = str(value.ty.dtype)
     if "float" in dtype:
-        integer = dtype.replace("float", "int")
-        top = tirx.const(np.iinfo(integer).max, integer)
-        bits = tirx.reinterpret(integer, value)
+        signed = dtype.replace("float", "int")
+        top = tirx.const(np.iinfo(signed).max, signed)
+        bits = tirx.reinterpret(signed, value)
         # This negates by the sign with no branch, which a processor could not predict.
-        sign = tirx.shift_right(bits, tirx.const(np.iinfo(integer).bits - 1, integer))
+        sign = tirx.shift_right(bits, tirx.const(np.iinfo(signed).bits - 1, signed))
         signed = tirx.bitwise_xor(tirx.bitwise_and(bits, top), sign) - sign
         value = tirx.Select(tirx.isnan(value), top, signed)
     return tirx.bitwise_not(value) if largest else value
@@ -78,12 +79,12 @@ def _sort_runs(
     with loops.parallel(rows * runs) as number:
         first = fixed(number % runs * run)
         start = fixed(number // runs * length + first)
-        with loops.serial(fixed(tirx.min(length - first, long(run)))) as step:
+        with serial(fixed(tirx.min(length - first, integer(run)))) as step:
             key = fixed(key_at(start + step))
-            with loops.when(tirx.if_then_else(step < count, True, key < keys[start + count - 1])):
-                hole = Variable(start + tirx.min(step, long(count - 1)))
+            with when(tirx.if_then_else(step < count, True, key < keys[start + count - 1])):
+                hole = Variable(start + tirx.min(step, integer(count - 1)))
                 is_behind = tirx.if_then_else(hole.value > start, key < keys[hole.value - 1], False)
-                with loops.while_(is_behind):
+                with while_(is_behind):
                     for each in target:
                         each[hole.value] = each[hole.value - 1]
                     hole.value -= 1
@@ -96,24 +97,27 @@ def _merge(source: Runs, target: Runs, rows: int, length: int, run: int, count: 
         -(-length // (2 * run)),
         -(-min(2 * run, most(count), most(length)) // _SEGMENT),
     )
-    keys, kept = source[0], tirx.min(long(run), long(count))
+    keys, kept = source[0], tirx.min(integer(run), integer(count))
     with loops.parallel(rows * pairs * segments) as number:
         start = fixed(number // segments % pairs * (2 * run))
         left = fixed(number // (segments * pairs) * length + start)
         lefts = fixed(tirx.min(length - start, kept))
-        rights = fixed(tirx.max(tirx.min(length - start - run, kept), long(0)))
+        rights = fixed(tirx.max(tirx.min(length - start - run, kept), integer(0)))
         first = fixed(number % segments * _SEGMENT)
 
         # How many of the `first` elements before this segment come from the left run?
-        taken, high = Variable(tirx.max(first - rights, long(0))), Variable(tirx.min(first, lefts))
-        with loops.while_(taken.value < high.value):
+        taken, high = (
+            Variable(tirx.max(first - rights, integer(0))),
+            Variable(tirx.min(first, lefts)),
+        )
+        with while_(taken.value < high.value):
             middle = fixed((taken.value + high.value) // 2)
             is_left = fixed(keys[left + middle] <= keys[left + run + first - 1 - middle])
             taken.value = tirx.Select(is_left, middle + 1, taken.value)
             high.value = tirx.Select(is_left, high.value, middle)
 
-        remaining = tirx.min(lefts + rights, long(count)) - first
-        with loops.serial(fixed(tirx.min(remaining, long(_SEGMENT)))) as step:
+        remaining = tirx.min(lefts + rights, integer(count)) - first
+        with serial(fixed(tirx.min(remaining, integer(_SEGMENT)))) as step:
             a, b = taken.value, first + step - taken.value
             both_left = tirx.if_then_else(a < lefts, keys[left + a] <= keys[left + run + b], False)
             is_left = fixed(tirx.if_then_else(b < rights, both_left, True).astype("int64"))

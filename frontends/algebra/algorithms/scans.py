@@ -12,10 +12,11 @@ from fusetune.core.size import most
 from fusetune.frontends.algebra import loops
 from fusetune.frontends.algebra.indexing import look_up
 from fusetune.frontends.algebra.lengths import filled, with_length
-from fusetune.frontends.algebra.loops import Variable, Vector, fixed, long
+from fusetune.frontends.algebra.loops import Variable, Vector, fixed
 from fusetune.frontends.algebra.shapes import pad
 from fusetune.frontends.algebra.tensor import Tensor, emit_kernel, iota, tabled, tables_of
 from fusetune.tir.sizes import formula
+from fusetune.tir.statements import integer, serial, while_
 
 _CHUNK = 256
 """The elements of a mask that one thread goes through."""
@@ -29,7 +30,7 @@ def _scan(x: Any, *, multiplies: bool, length: int, inner: int, exclusive: bool)
     def write(source: Vector, target: Vector) -> None:
         with loops.parallel(size // length) as line:
             total = Variable(int(multiplies), wide)
-            with loops.serial(length) as step:
+            with serial(length) as step:
                 at = (line // inner * length + step) * inner + line % inner
                 term = source[at].astype(wide)
                 if exclusive:
@@ -66,8 +67,10 @@ def _positions(ranks: Any, *, capacity: int, length: int) -> Any:
     def write(counted: Vector, positions: Vector) -> None:
         with loops.parallel(capacity) as number:
             low = Variable(0)
-            high = Variable(tirx.Select(number < counted[length - 1], long(length - 1), long(0)))
-            with loops.while_(low.value < high.value):
+            high = Variable(
+                tirx.Select(number < counted[length - 1], integer(length - 1), integer(0))
+            )
+            with while_(low.value < high.value):
                 middle = fixed((low.value + high.value) // 2)
                 is_after = fixed(counted[middle] <= number)
                 low.value = tirx.Select(is_after, middle + 1, low.value)

@@ -12,6 +12,7 @@ from fusetune.frontends.algebra import loops
 from fusetune.frontends.algebra.loops import Variable, Vector, fixed
 from fusetune.frontends.algebra.tensor import Tensor, emit_kernel, zeros
 from fusetune.tir.sizes import formula
+from fusetune.tir.statements import serial, while_
 
 
 def _bisect(rows: Any, values: Any, *, length: int, right: bool) -> Any:
@@ -21,7 +22,7 @@ def _bisect(rows: Any, values: Any, *, length: int, right: bool) -> Any:
     def write(ordered: Vector, wanted: Vector, result: Vector) -> None:
         with loops.parallel(size) as i:
             start, low, high = fixed(i // per_row * length), Variable(0), Variable(length)
-            with loops.while_(low.value < high.value):
+            with while_(low.value < high.value):
                 middle = fixed((low.value + high.value) // 2)
                 found = ordered[start + middle]
                 is_before = fixed(found > wanted[i] if right else found >= wanted[i])
@@ -48,7 +49,7 @@ def _running_extreme(x: Any, *, length: int, largest: bool) -> Any:
     def write(source: Vector, result: Vector) -> None:
         with loops.parallel(size // length) as row:
             best = Variable(0)
-            with loops.serial(length) as i:
+            with serial(length) as i:
                 old, new = source[row * length + best.value], source[row * length + i]
                 wins = new >= old if largest else new <= old
                 wins = tirx.Or(wins, tirx.isnan(new)) if "float" in str(x.dtype) else wins
@@ -74,7 +75,7 @@ def _running_log_sum_exp(x: Any, *, length: int) -> Any:
     def write(source: Vector, result: Vector) -> None:
         with loops.parallel(size // length) as row:
             total = Variable(tirx.const(-math.inf, "float64"), "float64")
-            with loops.serial(length) as i:
+            with serial(length) as i:
                 old, new = fixed(total.value), fixed(source[row * length + i].astype("float64"))
                 # Two equal infinities have no difference.
                 gap = tirx.Select(tirx.EQ(old, new), tirx.const(0, "float64"), tirx.abs(old - new))

@@ -14,10 +14,11 @@ from typing import Any
 from tvm import tirx
 
 from fusetune.frontends.algebra import loops
-from fusetune.frontends.algebra.loops import Expr, Variable, Vector, fixed
+from fusetune.frontends.algebra.loops import Variable, Vector, fixed
 from fusetune.frontends.algebra.tensor import Tensor, emit_kernel
 from fusetune.operators.shapes import broadcast_shapes
 from fusetune.tir.sizes import formula
+from fusetune.tir.statements import Expr, serial
 
 _MOST_STEPS = 2**20
 """A result that would take more steps than this is NaN."""
@@ -51,7 +52,7 @@ def _steps(count: Expr) -> Expr:
 def _series(count: int, ratio: Callable[[Expr], Expr]) -> Expr:
     """Sum terms of which the first is 1, and the kth after it is `ratio(k)` times the last."""
     term, total = Variable(1, "float64"), Variable(1, "float64")
-    with loops.serial(count) as k:
+    with serial(count) as k:
         term.value *= ratio(_real(k + 1))
         total.value += term.value
     return total.value
@@ -69,7 +70,7 @@ def _erfcx(x: Expr) -> Expr:
 def _inverse_erfc(logarithm: Expr) -> Expr:
     """log erfc is concave, so Newton's method descends to the root from this bound above it."""
     z = Variable(tirx.sqrt(-logarithm), "float64")
-    with loops.serial(8):
+    with serial(8):
         scaled = _erfcx(z.value)
         near = _c("log1p", -_c("erf", z.value))
         reached = _cases(tirx.log(scaled) - z.value * z.value, (z.value < 0.5, near))
@@ -88,7 +89,7 @@ def _ndtri(p: Expr) -> Expr:
 
 def _digamma(x: Expr) -> Expr:
     at, total = Variable(_cases(x, (x < 0, 1 - x)), "float64"), Variable(0, "float64")
-    with loops.serial(_ASYMPTOTIC_FROM):
+    with serial(_ASYMPTOTIC_FROM):
         total.value -= 1 / at.value
         at.value += 1
     tail, inverse = _real(0), fixed(1 / (at.value * at.value))
@@ -105,7 +106,7 @@ def _zeta(s: Expr, q: Expr) -> Expr:
     """Hurwitz's, by the Euler-Maclaurin formula."""
     count = fixed(_cases(_real(0), (q < 0, tirx.ceil(-q))) + _ASYMPTOTIC_FROM)
     total, at = Variable(0, "float64"), fixed(q + count)
-    with loops.serial(_steps(count)) as k:
+    with serial(_steps(count)) as k:
         total.value += _c("pow", q + _real(k), -s)
     last = fixed(_c("pow", at, -s))
     total.value += last * (at / (s - 1) + 0.5)
@@ -134,7 +135,7 @@ def _scaled_bessel_k(order: int, x: Expr) -> Expr:
     """Integrate exp(-x (cosh t - 1)) cosh(order t), on which the trapezoidal rule is near exact."""
     points, total = 256, Variable(0.5, "float64")
     step = fixed(2 * _c("asinh", tirx.sqrt(22 / x)) / points)
-    with loops.serial(points) as k:
+    with serial(points) as k:
         half = fixed(_c("sinh", _real(k + 1) * step / 2))
         total.value += tirx.exp(-2 * x * half * half) * (1 + 2 * order * half * half)
     return _cases(total.value * step, (tirx.EQ(x, _real(0)), math.inf))
@@ -144,7 +145,7 @@ def _incomplete_gamma(is_upper: bool, a: Expr, x: Expr) -> Expr:
     """The lower part by its series up to x = a + 1, and beyond that the upper by its fraction."""
     count, is_near = fixed(tirx.sqrt(a) * 10 + 100), fixed(x < a + 1)
     series, fraction = Variable(1, "float64"), Variable(0, "float64")
-    with loops.serial(last := _steps(count)) as step:
+    with serial(last := _steps(count)) as step:
         k = fixed(_real(last - step))
         series.value = 1 + series.value * x / (a + k)
         fraction.value = k * (a - k) / (x - a + 2 * k + 1 + fraction.value)
@@ -164,7 +165,7 @@ def _incomplete_gamma(is_upper: bool, a: Expr, x: Expr) -> Expr:
 def _polynomial(first: Callable[..., Expr], step: Callable[..., Expr], x: Expr, n: Expr) -> Expr:
     """`first(x)` is that of degree 1, and `step(x, k, p, q)` follows degrees k and k - 1."""
     old, new = Variable(1, "float64"), Variable(first(x), "float64")
-    with loops.serial(_steps(n)) as k:
+    with serial(_steps(n)) as k:
         following = fixed(step(x, _real(k + 1), new.value, old.value))
         old.value = new.value
         new.value = following

@@ -13,11 +13,12 @@ from fusetune.frontends.algebra import loops
 from fusetune.frontends.algebra.algorithms.scans import true_positions
 from fusetune.frontends.algebra.indexing import look_up
 from fusetune.frontends.algebra.lengths import filled
-from fusetune.frontends.algebra.loops import Expr, Variable, Vector, fixed
+from fusetune.frontends.algebra.loops import Variable, Vector, fixed
 from fusetune.frontends.algebra.shapes import stack
 from fusetune.frontends.algebra.symbols import bounds
 from fusetune.frontends.algebra.tensor import Tensor, emit_kernel
 from fusetune.tir.sizes import formula
+from fusetune.tir.statements import Expr, integer, serial, when
 
 Box = list[Expr]
 """The low corner's two coordinates, and then the high corner's."""
@@ -62,21 +63,21 @@ def _suppress(*operands: Any, boxes: int, classes: int, most: int) -> Any:
                 left[own + count.value] = box
                 count.value += 1
                 is_better = scores[own + box] > scores[own + best.value]
-                with loops.when(tirx.if_then_else(best.value < 0, True, is_better)):
+                with when(tirx.if_then_else(best.value < 0, True, is_better)):
                     best.value = box
 
-            with loops.serial(boxes) as box, loops.when(eligible[own + box] > 0):
+            with serial(boxes) as box, when(eligible[own + box] > 0):
                 enlist(box)
-            with loops.serial(most) as place:
-                winner = fixed(tirx.Select(place < quota[0], best.value, loops.long(-1)))
+            with serial(most) as place:
+                winner = fixed(tirx.Select(place < quota[0], best.value, integer(-1)))
                 kept[number * most + place] = winner
-                with loops.when(winner >= 0):
+                with when(winner >= 0):
                     chosen, rivals = _box(corners, image + winner), fixed(count.value)
                     count.value, best.value = 0, -1
-                    with loops.serial(rivals) as position:
+                    with serial(rivals) as position:
                         rival = fixed(left[own + position].astype("int64"))
                         is_dropped = _overlaps(chosen, _box(corners, image + rival), limit[0])
-                        with loops.when(tirx.And(tirx.NE(rival, winner), tirx.Not(is_dropped))):
+                        with when(tirx.And(tirx.NE(rival, winner), tirx.Not(is_dropped))):
                             enlist(rival)
 
     outputs = [(lists * most, "int64"), (lists * boxes, "int32")]

@@ -9,9 +9,10 @@ from tvm import tirx
 from fusetune.core.size import gcd
 from fusetune.frontends.algebra import loops
 from fusetune.frontends.algebra.indexing import require_indices
-from fusetune.frontends.algebra.loops import Variable, Vector, fixed, long
+from fusetune.frontends.algebra.loops import Variable, Vector, fixed
 from fusetune.frontends.algebra.tensor import Tensor, emit_kernel
 from fusetune.tir.sizes import formula
+from fusetune.tir.statements import integer, serial, when
 
 _COLUMNS_TOGETHER = 64
 
@@ -28,18 +29,16 @@ def _reduce_bags(*operands: Any, op: str, width: int, skipped: int) -> Any:
         with loops.parallel(total // block) as task:
             own, taken = fixed(task * block), Variable(0)
             start, stop = (
-                fixed(tirx.max(tirx.min(edges[own // width + i], long(count)), long(0)))
+                fixed(tirx.max(tirx.min(edges[own // width + i], integer(count)), integer(0)))
                 for i in (0, 1)
             )
-            with loops.serial(block) as c:
+            with serial(block) as c:
                 result[own + c] = 0
-            with loops.serial(fixed(tirx.max(stop - start, long(0)))) as step:
+            with serial(fixed(tirx.max(stop - start, integer(0)))) as step:
                 row = fixed(indices[start + step])
-                with loops.when(
-                    tirx.all(row >= 0, row < size // width, tirx.NE(row, long(skipped)))
-                ):
+                with when(tirx.all(row >= 0, row < size // width, tirx.NE(row, integer(skipped)))):
                     first = fixed(row * width + own % width)
-                    with loops.serial(block) as c:
+                    with serial(block) as c:
                         old, new = result[own + c], table[first + c]
                         if op == "max":
                             new = tirx.Select(tirx.Or(taken.value < 1, new > old), new, old)
@@ -48,7 +47,7 @@ def _reduce_bags(*operands: Any, op: str, width: int, skipped: int) -> Any:
                         result[own + c] = new
                     taken.value += 1
             if op == "mean":
-                with loops.when(taken.value > 0), loops.serial(block) as c:
+                with when(taken.value > 0), serial(block) as c:
                     result[own + c] /= taken.value.astype(operands[0].dtype)
 
     return loops.by_statements(write, operands, [(total, str(operands[0].dtype))])

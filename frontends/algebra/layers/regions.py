@@ -15,9 +15,10 @@ from fusetune.frontends.algebra import loops
 from fusetune.frontends.algebra.indexing import require_indices
 from fusetune.frontends.algebra.layers.sampling import clamp
 from fusetune.frontends.algebra.lengths import filled
-from fusetune.frontends.algebra.loops import Expr, Vector, fixed
+from fusetune.frontends.algebra.loops import Vector, fixed
 from fusetune.frontends.algebra.tensor import Tensor, emit_kernel
 from fusetune.tir.sizes import formula
+from fusetune.tir.statements import Expr, serial, when
 
 _CHANNELS_TOGETHER = 32
 
@@ -81,7 +82,7 @@ class _Samples:
     def each(self) -> Iterator[tuple[Expr, list[tuple[Expr, Expr]]]]:
         """Loop over them. Give whether one is inside, and its two neighbours with their weights."""
         dtype = self.start.ty.dtype
-        with loops.serial(self.visited) as number:
+        with serial(self.visited) as number:
             at = fixed(self.start + (self.first + number.astype(dtype) + 0.5) * self.step)
             is_inside = tirx.And(at >= -1, at <= self.length)
             held = fixed(clamp(at, 0, self.length - 1))
@@ -134,9 +135,9 @@ def _pool_regions(
         with loops.parallel(total // block) as task:
             own, cell = fixed(task * block), fixed(task * block // channels)
             box = fixed(cell // (size[0] * size[1]))
-            with loops.serial(block) as c:
+            with serial(block) as c:
                 result[own + c] = zero
-            with loops.when(tirx.And(owners[box] >= 0, owners[box] < images)):
+            with when(tirx.And(owners[box] >= 0, owners[box] < images)):
                 rows = along(box, 0, cell // size[1] % size[0])
                 columns = along(box, 1, cell % size[1])
                 origin = fixed(owners[box] * (height * width * channels) + own % channels)
@@ -144,14 +145,14 @@ def _pool_regions(
                 with (
                     rows.each() as (row_inside, ys),
                     columns.each() as (column_inside, xs),
-                    loops.when(tirx.And(row_inside, column_inside)),
+                    when(tirx.And(row_inside, column_inside)),
                 ):
                     taps = [
                         (fixed(origin + (y * width + x) * channels), fixed(a * b))
                         for y, a in ys
                         for x, b in xs
                     ]
-                    with loops.serial(block) as c:
+                    with serial(block) as c:
                         t, old = [pixels[at + c] * weight for at, weight in taps], result[own + c]
                         if mode == "avg":
                             result[own + c] = old + (t[0] + t[1] + t[2] + t[3])
@@ -164,7 +165,7 @@ def _pool_regions(
                 # A sample outside the image counts as 0.
                 count = fixed(rows.count * columns.count)
                 floor = tirx.Select(taken.value < count, zero, tirx.const(-inf, dtype))
-                with loops.when(taken.value > 0), loops.serial(block) as c:
+                with when(taken.value > 0), serial(block) as c:
                     old = result[own + c]
                     result[own + c] = old / count if mode == "avg" else tirx.max(old, floor)
 

@@ -24,18 +24,23 @@ from fusetune.schedules.cpu.square import Square
 from fusetune.schedules.cpu.writer import FUNCTIONS, IN_SOFTMAX, Writer
 from fusetune.schedules.elementwise import apply_steps
 from fusetune.schedules.long_sums import CHUNK_CHAIN, Cell
-from fusetune.schedules.statements import (
+from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
+from fusetune.tir.statements import (
     Buffer,
     Expr,
     Index,
     Loop,
     ceil_div,
     define,
+    integer,
     let,
+    parallel,
     parameter,
+    registers,
+    serial,
+    unrolled,
     when,
 )
-from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
 
 _WEIGHT_CYCLES = 12
 """For a vector of scores: the peak, the polynomial of exp, and the total."""
@@ -163,14 +168,14 @@ class Attention(Template[Cpu]):
             )
             k = Tensor(k.buffer, k.view.permute([0, 2, 1]))
             writer = Writer.declare(workload, lambda view: view, lanes)
-            with loops.parallel(batches, parts) as (batch, part):
+            with parallel(batches, parts) as (batch, part):
                 if knobs["pack"]:
                     k, v = self._emit_copy(k, batch), self._emit_copy(v, batch)
                 spare = 0 if isinstance(features, int) else knobs["rows"]
                 heights = depth, self._most_scores(knobs), features + spare, 1, 1
                 arrays = [loops.workspace(height * width) for height in heights]
                 # If causal, early blocks have less to do, so each part takes early and late ones.
-                with loops.serial((blocks - part + parts - 1) // parts) as number:
+                with serial((blocks - part + parts - 1) // parts) as number:
                     own = let(number * parts + part)
                     for size in self._block_widths(own, width):
                         block = _Block(batch, let(own * width), size, *arrays)
@@ -199,13 +204,13 @@ class Attention(Template[Cpu]):
         def cells() -> Iterator[Cell]:
             peaks = loops.load(block.peaks, 0, width)
             yield Cell(block.totals, 0, features * width, width, peaks)
-            with loops.serial(features) as feature:
+            with serial(features) as feature:
                 yield Cell(block.sums, feature * width, feature * width, width, peaks)
 
         size, chunks = (features + 1) * width, ceil_div(keys, knobs["keys"])
         with VectorSums(cells, size, chunks, CHUNK_CHAIN, IN_SOFTMAX) as summing:
             for start, count in _chunks(keys, knobs["keys"], summing.loop):
-                with when(loops.integer(start) < needed):
+                with when(integer(start) < needed):
                     self._emit_scores(knobs, block, k, start, count)
                     factors = self._emit_weights(knobs, block, masks, start, count)
                     self._emit_mixing(knobs, block, v, factors, start, count)
@@ -224,7 +229,7 @@ class Attention(Template[Cpu]):
         pitch = (ceil_div(features, loops.LINE) | 1) * loops.LINE
         axes = tuple(coalesce([pair]) for pair in ((batches, 0), (keys, pitch), (features, 1)))
         copy = Tensor(loops.workspace(keys * pitch), View(axes))
-        with loops.serial(keys) as key:
+        with serial(keys) as key:
             for first, count in loops.tiles(features, self.device.lanes):
                 copy.store([batch, key, first], source.load([batch, key, first], count), count)
         return copy
@@ -233,7 +238,7 @@ class Attention(Template[Cpu]):
         (*_, depth, features), width = self._size, block.width
         loops.store(block.peaks, 0, loops.splat(-inf, width), width)
         loops.store(block.totals, 0, loops.splat(0.0, width), width)
-        with loops.serial(features) as feature:
+        with serial(features) as feature:
             loops.store(block.sums, feature * width, loops.splat(0.0, width), width)
         self._emit_turned(block, q, 0, depth, block.queries)
 
@@ -242,15 +247,15 @@ class Attention(Template[Cpu]):
     ) -> None:
         """Copy `count` columns of the block's rows into `target`, as [column, query]."""
         lanes, last = self.device.lanes, self._size[1] - 1
-        with loops.serial(block.width // lanes) as vector:
+        with serial(block.width // lanes) as vector:
             for first, size in loops.tiles(count, lanes):
                 square = Square(lanes)
-                with loops.unrolled(lanes) as row:
+                with unrolled(lanes) as row:
                     # The lanes past the last query repeat it.
                     query = loops.smaller(block.first + vector * lanes + row, last)
                     square.put(row, source.load([block.batch, query, start + first], size))
                 square.transpose()
-                with loops.unrolled(size) as column:
+                with unrolled(size) as column:
                     at = (first + column) * block.width + vector * lanes
                     loops.store(target, at, square.get(column), lanes)
 
@@ -291,13 +296,13 @@ class Attention(Template[Cpu]):
         workload, width = self.workload, block.width
         readers = [self._mask_reader(block, mask, start, count) for mask in masks]
         queries = tirx.Ramp(block.first.astype("int32"), 1, width)
-        running = loops.registers(width)
+        running = registers(width)
         loops.store(running, 0, loops.splat(-inf, width), width)
-        with loops.serial(count) as key:
+        with serial(count) as key:
             score = loops.load(block.scores, key * width, width)
             operands = [read(key) for read in readers]
             score = apply_steps(workload.prologue, score, operands, loops.keep, FUNCTIONS)
-            position = loops.integer(start + key).astype("int32")
+            position = integer(start + key).astype("int32")
             for is_visible in online_softmax.is_visible(workload, queries, position):
                 score = loops.keep(tirx.Select(is_visible, score, loops.splat(-inf, width)))
             loops.store(block.scores, key * width, score, width)
@@ -306,7 +311,7 @@ class Attention(Template[Cpu]):
             loops.store(running, 0, tirx.Select(peak < score, score, peak), width)
         old, new, total = (loops.load(b, 0, width) for b in (block.peaks, running, block.totals))
         peak, shift, factor = online_softmax.raise_peak(old, new, loops.keep, IN_SOFTMAX)
-        factors = loops.registers(width)
+        factors = registers(width)
         for array, value in (
             (block.peaks, peak),
             (factors, factor),
@@ -344,16 +349,16 @@ class Attention(Template[Cpu]):
     def _emit_results(self, block: _Block, writer: Writer) -> None:
         (_, queries, _, _, features), lanes = self._size, self.device.lanes
         left = let(loops.smaller(block.width, queries - block.first))
-        with loops.serial((left + lanes - 1) // lanes) as vector:
+        with serial((left + lanes - 1) // lanes) as vector:
             total = loops.keep(loops.load(block.totals, vector * lanes, lanes))
             result = online_softmax.normaliser(self.workload, total, loops.keep)
             for first, count in loops.tiles(features, lanes):
                 square = Square(lanes)
-                with loops.unrolled(count) as feature:
+                with unrolled(count) as feature:
                     at = (first + feature) * block.width + vector * lanes
                     square.put(feature, result(loops.load(block.sums, at, lanes)))
                 square.transpose()
-                with loops.unrolled(lanes) as row, when(vector * lanes + row < left):
+                with unrolled(lanes) as row, when(vector * lanes + row < left):
                     place = [block.batch, block.first + vector * lanes + row, first]
                     writer.write(place, loops.part(square.get(row), 0, count), count)
 
@@ -373,5 +378,5 @@ def _tiles(length: Index, height: int) -> Iterator[tuple[Index, list[Index]]]:
         for first, size in loops.even_tiles(length, height):
             yield first, list(range(size))
         return
-    with loops.serial(ceil_div(length, height)) as number:
+    with serial(ceil_div(length, height)) as number:
         yield number * height, rt.rows_up_to(let(length - number * height), height)

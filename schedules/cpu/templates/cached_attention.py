@@ -24,17 +24,21 @@ from fusetune.schedules.cpu.writer import FUNCTIONS, Writer
 from fusetune.schedules.long_sums import CHUNK_CHAIN, Cell
 from fusetune.schedules.online_softmax import raise_peak
 from fusetune.schedules.row_operators import PEAK
-from fusetune.schedules.statements import (
+from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
+from fusetune.tir.statements import (
     Buffer,
     Expr,
     Index,
     ceil_div,
     define,
     let,
+    parallel,
     parameter,
+    registers,
+    serial,
+    unrolled,
     when,
 )
-from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
 
 _CHUNK_CYCLES = 80
 """Raising a head's peak, and scaling its sums to match."""
@@ -65,9 +69,9 @@ class Prompt(PromptAttention[Cpu]):
     def emit_append(self, new: Sequence[Buffer], caches: Sequence[Buffer], start: Buffer) -> None:
         pairs = zip([*new, *caches], self.workload.operands[1:], strict=False)
         tensors = [Tensor(buffer, each.view, self.device.lanes) for buffer, each in pairs]
-        with loops.parallel(self.cached.tokens) as (token,):
+        with parallel(self.cached.tokens) as (token,):
             fits, first = self.cached.start(start, "int64")
-            with when(fits), loops.serial(self.cached.shared) as head:
+            with when(fits), serial(self.cached.shared) as head:
                 _append(tensors[:2], tensors[2:], head, token, first)
 
 
@@ -192,11 +196,11 @@ class Token(Template[Cpu]):
             def partial(head: Index, split: Index) -> _Partial:
                 return _Partial(scratch, let((split * heads + head) * pitch), cached.features)
 
-            with loops.parallel(cached.shared, splits) as (shared, split):
+            with parallel(cached.shared, splits) as (shared, split):
                 fits, filled = map(let, cached.start(start.buffer, "int64"))
                 with when(tirx.And(fits, split >= splits - 1)):
                     _append((k, v), caches, shared, 0, filled)
-                with loops.serial(shared * cached.group, (shared + 1) * cached.group) as head:
+                with serial(shared * cached.group, (shared + 1) * cached.group) as head:
                     own = partial(head, split)
                     loops.store(scratch, own.start, loops.splat(0.0, pitch), pitch)
                     loops.store(scratch, own.peak, loops.splat(-inf, 1))
@@ -204,7 +208,7 @@ class Token(Template[Cpu]):
                 turns, step = let(ceil_div(high - low, size)), size // knobs["streams"]
 
                 def cells() -> Iterator[Cell]:
-                    with loops.serial(cached.group) as member:
+                    with serial(cached.group) as member:
                         own = partial(shared * cached.group + member, split)
                         yield from own.cells(member * pitch, lanes)
 
@@ -214,13 +218,13 @@ class Token(Template[Cpu]):
                         cells, cached.group * pitch, longest, CHUNK_CHAIN, FUNCTIONS
                     ) as sums,
                     sums.loop(turns, longest=longest) as turn,
-                    loops.serial(cached.group) as member,
+                    serial(cached.group) as member,
                 ):
                     head, first = let(shared * cached.group + member), let(low + turn * step)
                     chunk = _Chunk(shared, member, first, turns * step, high, knobs["streams"])
                     scores = self._scores(knobs, q, head, caches[0], chunk)
                     self._mix(knobs, partial(head, split), scores, caches[1], chunk)
-            with loops.serial(heads) as head:
+            with serial(heads) as head:
                 self._join(writer, head, splits, partial)
 
         return define(body)
@@ -235,16 +239,16 @@ class Token(Template[Cpu]):
 
     def _scores(self, knobs: Knobs, q: Tensor, head: Index, keys: Tensor, chunk: _Chunk) -> Buffer:
         """Each key has a vector of sums, and a tree of additions turns those into one vector."""
-        cached, scores = self._cached, loops.registers(knobs["keys"])
+        cached, scores = self._cached, registers(knobs["keys"])
         lanes = gcd(self.device.lanes, cached.depth)
-        with loops.serial(knobs["keys"] // lanes) as vector:
+        with serial(knobs["keys"] // lanes) as vector:
             numbers, sums = (
                 [vector * lanes + n for n in range(lanes)],
                 RegisterTile(lanes, 1, lanes),
             )
             for lane, row in enumerate(map(chunk.row, numbers)):
                 self._ask_ahead(knobs, keys, chunk, row)
-                with loops.unrolled(cached.depth // lanes) as part:
+                with unrolled(cached.depth // lanes) as part:
                     query = q.load([head, 0, part * lanes], lanes)
                     key = keys.load([chunk.shared, row, part * lanes], lanes)
                     sums.put(lane, 0, query * key + sums.get(lane, 0))
@@ -253,7 +257,7 @@ class Token(Template[Cpu]):
                 * cached.family.scale
             )
             loops.store(scores, vector * lanes, new, lanes)
-        with when(chunk.key(knobs["keys"] - 1) >= chunk.end), loops.serial(knobs["keys"]) as number:
+        with when(chunk.key(knobs["keys"] - 1) >= chunk.end), serial(knobs["keys"]) as number:
             with when(chunk.key(number) >= chunk.end):
                 loops.store(scores, number, loops.splat(-inf, 1))
         return scores
@@ -265,7 +269,7 @@ class Token(Template[Cpu]):
         lanes = gcd(self.device.lanes, features)
         for feature, width in loops.tiles(features, self.device.registers // 2 * lanes):
             sums = RegisterTile(1, width // lanes, lanes)
-            with loops.serial(knobs["keys"]) as number:
+            with serial(knobs["keys"]) as number:
                 row, weight = chunk.row(number), let(loops.splat(loops.load(scores, number), lanes))
                 self._ask_ahead(knobs, values, chunk, row)
                 for _, vector in sums.cells():
@@ -279,13 +283,13 @@ class Token(Template[Cpu]):
     def _join(
         self, writer: Writer, head: Index, splits: int, partial: Callable[[Index, Index], _Partial]
     ) -> None:
-        peak, total, factors = loops.filled(-inf, 1), loops.filled(0.0, 1), loops.registers(splits)
-        with loops.serial(splits) as split:
+        peak, total, factors = loops.filled(-inf, 1), loops.filled(0.0, 1), registers(splits)
+        with serial(splits) as split:
             own = partial(head, split)
             loops.store(
                 peak, 0, PEAK.combine(loops.load(peak, 0), loops.load(own.scratch, own.peak))
             )
-        with loops.serial(splits) as split:
+        with serial(splits) as split:
             own = partial(head, split)
             factor = loops.keep(
                 FUNCTIONS.exp(loops.load(own.scratch, own.peak) - loops.load(peak, 0))
@@ -297,7 +301,7 @@ class Token(Template[Cpu]):
         inverse = loops.keep(1.0 / loops.load(total, 0))
         for feature, count in loops.tiles(self._cached.features, self.device.lanes):
             sums = loops.filled(0.0, count)
-            with loops.serial(splits) as split:
+            with serial(splits) as split:
                 own = partial(head, split)
                 new = loops.load(own.scratch, own.start + feature, count) * loops.load(
                     factors, split

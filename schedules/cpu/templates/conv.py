@@ -15,18 +15,20 @@ from fusetune.schedules.cpu.gemm import Gemm, Rows
 from fusetune.schedules.cpu.loops import Tensor
 from fusetune.schedules.cpu.writer import Writer
 from fusetune.schedules.matrices import as_pixels, channels_last, filter_matrices, patches
-from fusetune.schedules.statements import (
+from fusetune.schedules.template import Knobs, Launch
+from fusetune.schedules.windows import WindowAxis, is_depthwise, window_axes
+from fusetune.tir.statements import (
     Buffer,
     Index,
     branches,
     ceil_div,
     define,
     let,
+    parallel,
     parameter,
+    serial,
     unravel,
 )
-from fusetune.schedules.template import Knobs, Launch
-from fusetune.schedules.windows import WindowAxis, is_depthwise, window_axes
 
 _MOST_GATHERED = 8192
 """Floats, on the stack."""
@@ -137,10 +139,10 @@ class DirectConv(Gemm):
         depth, channels = self.size[2], self.workload.operands[1].shape[1]
         length, (copy, start) = depth // knobs["chunks"], loops.stack(count * depth)
         taps = let(chunk * length // channels), let(ceil_div((chunk + 1) * length, channels))
-        with loops.serial(count) as row:
+        with serial(count) as row:
             shape = channels_last(self.workload.output.view).shape[:-1]
             number, *pixel = unravel(first + row, shape)
-            with loops.serial(*taps) as tap:
+            with serial(*taps) as tap:
                 own = unravel(tap, [axis.taps for axis in self._axes])
                 point = list(map(let, map(WindowAxis.point, self._axes, pixel, own)))
                 for is_inside in branches(loops.within(point, image.view.shape[1:-1])):
@@ -177,7 +179,7 @@ class DirectConv(Gemm):
         *outer, width, channels = self._image.shape
         target = Tensor(parameter(prod(self._image.shape)), self._image)
         before = [0, *(pair[0] for pair in self._padding)]
-        with loops.parallel(*outer) as line, loops.serial(width) as column:
+        with parallel(*outer) as line, serial(width) as column:
             pixel = [*line, column]
             inner = [index - shift for index, shift in zip(pixel, before, strict=True)]
             inside = let(loops.within(inner, source.view.shape[:-1]))

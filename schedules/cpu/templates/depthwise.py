@@ -13,10 +13,10 @@ from fusetune.core.view import View
 from fusetune.core.workload import Workload
 from fusetune.schedules.cpu.loops import Tensor
 from fusetune.schedules.cpu.window import Window
-from fusetune.schedules.statements import Buffer, Expr, Index
 from fusetune.schedules.template import Knobs
-from fusetune.schedules.vectors import converted
 from fusetune.schedules.windows import is_depthwise, pack_filters, packed_filters
+from fusetune.tir.statements import Buffer, Expr, Index
+from fusetune.tir.vectors import converted
 
 
 class Depthwise(Window):

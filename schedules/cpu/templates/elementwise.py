@@ -11,8 +11,8 @@ from fusetune.core.view import View
 from fusetune.schedules.cpu import costs, loops
 from fusetune.schedules.cpu.loops import Tensor
 from fusetune.schedules.cpu.writer import Writer
-from fusetune.schedules.statements import ceil_div, define, parameter
 from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
+from fusetune.tir.statements import ceil_div, define, parallel, parameter
 
 _TASK_CYCLES = 10
 """Finding a task's row and span in each tensor."""
@@ -73,7 +73,7 @@ class Elementwise(Template[Cpu]):
             buffer = parameter(first.size, first.dtype)
             source = Tensor(buffer, self._arrange(first.view), lanes)
             writer = Writer.declare(workload, self._arrange, lanes)
-            with loops.parallel(*launch.grid) as (row, number):
+            with parallel(*launch.grid) as (row, number):
                 for size in loops.tile_sizes(number, length, span):
                     for start, count in loops.wide_tiles(size, lanes, writer.abreast):
                         indices = [row, number * span + start]

@@ -14,9 +14,18 @@ from fusetune.core.workload import Workload
 from fusetune.schedules.cpu import costs, loops
 from fusetune.schedules.cpu.loops import Tensor
 from fusetune.schedules.cpu.square import columns
-from fusetune.schedules.statements import Expr, Index, ceil_div, define, parameter
 from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
-from fusetune.schedules.vectors import converted
+from fusetune.tir.statements import (
+    Expr,
+    Index,
+    ceil_div,
+    define,
+    integer,
+    parallel,
+    parameter,
+    registers,
+)
+from fusetune.tir.vectors import converted
 
 _STEP_CYCLES = 6
 """A vector's comparisons wait for those of the last one."""
@@ -73,7 +82,7 @@ class Extremum(Template[Cpu]):
         def body() -> None:
             source = Tensor(parameter(operand.size), self._source, lanes)
             places = Tensor(parameter(output.size, output.dtype), self._arrange(output.view), lanes)
-            with loops.parallel(*self.launches(knobs)[0].grid) as (number,):
+            with parallel(*self.launches(knobs)[0].grid) as (number,):
                 for size in loops.tile_sizes(number, self._source.shape[1], lanes):
                     for start, count in loops.pieces(size, lanes):
                         first = number * lanes + start
@@ -83,14 +92,14 @@ class Extremum(Template[Cpu]):
 
     def _find(self, source: Tensor, first: Index, count: int) -> Expr:
         """The first of equals wins, and the first NaN over any number."""
-        bests, places = loops.registers(count), loops.registers(count, "int32")
+        bests, places = registers(count), registers(count, "int32")
         loops.store(bests, 0, source.load([0, first], count), count)
         loops.store(places, 0, loops.splat(tirx.const(0, "int32"), count), count)
         for index, loaded in columns(source, first, count, self.device.lanes):
             value, best = loops.keep(loaded), loops.keep(loops.load(bests, 0, count))
             is_beyond = best < value if self._family.op == "argmax" else value < best
             is_better = tirx.And(tirx.Or(is_beyond, tirx.isnan(value)), tirx.Not(tirx.isnan(best)))
-            here = loops.splat(converted(loops.integer(index), "int32"), count)
+            here = loops.splat(converted(integer(index), "int32"), count)
             loops.store(
                 places, 0, tirx.Select(is_better, here, loops.load(places, 0, count)), count
             )

@@ -19,8 +19,19 @@ from fusetune.schedules.cpu.templates.rows import read_elements
 from fusetune.schedules.cpu.writer import Writer
 from fusetune.schedules.long_sums import ROW_CHAIN, Cell
 from fusetune.schedules.row_operators import affine
-from fusetune.schedules.statements import Buffer, Expr, Index, ceil_div, define, let, parameter
 from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
+from fusetune.tir.statements import (
+    Buffer,
+    Expr,
+    Index,
+    ceil_div,
+    define,
+    integer,
+    let,
+    parallel,
+    parameter,
+    serial,
+)
 
 _VECTOR_CYCLES = 5
 """For all three passes."""
@@ -116,7 +127,7 @@ class GroupNorm(Template[Cpu]):
             ]
             writer = Writer.declare(self.workload, self._arrange, lanes)
             moments = parameter(images * slabs * 2 * channels)
-            with loops.parallel(images, slabs) as (image, slab):
+            with parallel(images, slabs) as (image, slab):
                 first, end = loops.share(slab, slabs, pixels)
                 start, inverse = let((image * slabs + slab) * 2 * channels), _inverse(end - first)
 
@@ -131,9 +142,9 @@ class GroupNorm(Template[Cpu]):
                 steps = first, end, self._slab_pixels(knobs)
                 self._sum(moments, start, steps, element, inverse)
                 self._sum(moments, start + channels, steps, squared, 1.0)
-            with loops.parallel(images, self.device.threads) as (image, part):
+            with parallel(images, self.device.threads) as (image, part):
                 means, factors = self._join(moments, let(image * slabs * 2 * channels), slabs)
-                with loops.serial(*loops.share(part, self.device.threads, pixels)) as pixel:
+                with serial(*loops.share(part, self.device.threads, pixels)) as pixel:
                     for channel, count in self._vectors(writer.abreast):
                         at = [image, pixel, channel]
                         x, *weights = read_elements(self.workload, operands, at, count)
@@ -205,15 +216,15 @@ class GroupNorm(Template[Cpu]):
     def _over_groups(self, values: Buffer, result: Callable[[Expr], Expr]) -> None:
         """Replace each channel's value by the `result` of its group's total."""
         size = self._shape[2] // self._groups
-        with loops.serial(self._groups) as group:
+        with serial(self._groups) as group:
             total = loops.filled(0.0, 1)
             with in_registers(total, 1, size, ROW_CHAIN) as summing, summing.loop(size) as channel:
                 new = loops.load(values, group * size + channel)
                 loops.store(total, 0, loops.load(total, 0) + new)
             own = loops.keep(result(loops.load(total, 0)))
-            with loops.serial(group * size, (group + 1) * size) as channel:
+            with serial(group * size, (group + 1) * size) as channel:
                 loops.store(values, channel, own)
 
 
 def _inverse(count: Index) -> Expr:
-    return loops.keep(1.0 / loops.integer(count).astype("float32"))
+    return loops.keep(1.0 / integer(count).astype("float32"))

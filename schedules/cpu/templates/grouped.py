@@ -10,12 +10,12 @@ from tvm import tirx
 
 from fusetune.core.device import Cpu
 from fusetune.schedules.cpu import costs
-from fusetune.schedules.cpu.loops import integer
 from fusetune.schedules.cpu.templates.elementwise import Elementwise
 from fusetune.schedules.cpu.templates.matmul import Matmul
 from fusetune.schedules.cpu.templates.rows import Rows
 from fusetune.schedules.grouped import Grouped
 from fusetune.schedules.template import Launch
+from fusetune.tir.statements import integer
 
 _TASKS_TO_SHARE = 8
 """A part with this many tasks for each thread is shared out evenly."""

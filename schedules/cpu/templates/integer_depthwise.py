@@ -19,10 +19,10 @@ from fusetune.schedules.cpu.dots import Dot, dot_for
 from fusetune.schedules.cpu.integer_tile import WORD, IntegerTile, as_words, pack_words
 from fusetune.schedules.cpu.loops import Tensor
 from fusetune.schedules.cpu.window import Run, Window
-from fusetune.schedules.statements import Buffer, Expr, Index, ceil_div, let, unravel
 from fusetune.schedules.template import Knobs, Space
-from fusetune.schedules.vectors import lanes_of
 from fusetune.schedules.windows import is_depthwise, pack_filters
+from fusetune.tir.statements import Buffer, Expr, Index, ceil_div, integer, let, unravel, unrolled
+from fusetune.tir.vectors import lanes_of
 
 
 class IntegerDepthwise(Window):
@@ -104,7 +104,7 @@ class IntegerDepthwise(Window):
                         tirx.And(each, loops.within([column], [last.length])) for each in flags
                     ]
                     column = let(_clamped(column, last.length))
-                with loops.unrolled(vectors) as vector:
+                with unrolled(vectors) as vector:
                     channel = first + vector * self.lanes
                     loaded = [image.load([*at, column, channel], count) for at, _ in lines]
                     words = let(as_words(dot.as_left(self._woven(loaded, flags, zero))))
@@ -117,7 +117,7 @@ class IntegerDepthwise(Window):
     def _find_line(self, run: Run, line: Index) -> tuple[list[Index], Expr]:
         """Return the nearest line of the image to one of the window, and whether it is that one."""
         (number, *pixel), outer = run.line, self._axes[:-1]
-        taps, lengths = unravel(loops.integer(line), self._taps[:-1]), [a.length for a in outer]
+        taps, lengths = unravel(integer(line), self._taps[:-1]), [a.length for a in outer]
         point = [let(axis.point(p, t)) for axis, p, t in zip(outer, pixel, taps, strict=True)]
         nearest = [number, *(let(each) for each in map(_clamped, point, lengths))]
         return nearest, let(loops.within(point, lengths)) if outer else tirx.const(True)

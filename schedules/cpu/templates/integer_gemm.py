@@ -24,18 +24,21 @@ from fusetune.schedules.cpu.gemm import Arithmetic, Gemm
 from fusetune.schedules.cpu.integer_tile import WORD, IntegerTile, pack_words
 from fusetune.schedules.cpu.loops import Tensor
 from fusetune.schedules.cpu.writer import Writer
-from fusetune.schedules.statements import (
+from fusetune.schedules.template import Knobs, Launch, Space
+from fusetune.schedules.windows import is_depthwise, window_axes
+from fusetune.tir.statements import (
     Buffer,
     Expr,
     Index,
     branches,
     ceil_div,
     define,
+    integer,
     let,
+    parallel,
     parameter,
+    serial,
 )
-from fusetune.schedules.template import Knobs, Launch, Space
-from fusetune.schedules.windows import is_depthwise, window_axes
 
 _FEW_CHANNELS = 4
 """A picture's colours are staged from a vector of each, not pixel by pixel."""
@@ -160,7 +163,7 @@ class IntegerGemm(Gemm):
         *lines, pixels, channels = self._image.shape
         *outer, (before, after) = self._padding
         staged = parameter(prod(self._image.shape) + WORD, self._dot.left)
-        with loops.parallel(*lines) as line:
+        with parallel(*lines) as line:
             start = let(self._image.locate([*line, 0, 0]))
             inner = [index - first for index, (first, _) in zip(line, outer, strict=True)]
 
@@ -189,7 +192,7 @@ class IntegerGemm(Gemm):
                 values = self._dot.as_left(loops.interleaved(colours))
                 loops.store(staged, start + pixel * channels, values, count * channels)
             return
-        with loops.serial(pixels) as pixel:
+        with serial(pixels) as pixel:
             for channel, count in loops.tiles(channels, lanes * self._dot.depth):
                 values = self._dot.as_left(source.load([*line, pixel, channel], count))
                 loops.store(staged, start + pixel * channels + channel, values, count)
@@ -292,7 +295,7 @@ class IntegerConv(IntegerGemm):
             tirx.EQ(zero.astype("int32"), 0), tirx.EQ(top // height, bottom // height)
         )
         low, high = axis.tap_range(bottom % height)[0], axis.tap_range(top % height)[1]
-        whole = map(loops.integer, (0, axis.taps))
+        whole = map(integer, (0, axis.taps))
         return let(tirx.Select(is_plain, low, next(whole))), let(
             tirx.Select(is_plain, high, next(whole))
         )

@@ -9,8 +9,8 @@ from fusetune.core.view import View
 from fusetune.schedules.cpu.gemm import Gemm
 from fusetune.schedules.cpu.writer import Writer
 from fusetune.schedules.matrices import as_matrices
-from fusetune.schedules.statements import define, parameter
 from fusetune.schedules.template import Knobs
+from fusetune.tir.statements import define, parameter
 
 
 class Matmul(Gemm):

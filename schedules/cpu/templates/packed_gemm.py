@@ -14,9 +14,9 @@ from fusetune.schedules.cpu.packed_nest import UNPACKING, PackedNest, Strip
 from fusetune.schedules.cpu.register_tile import RegisterTile
 from fusetune.schedules.cpu.staged_rows import StagedRows
 from fusetune.schedules.packed import PackedProduct
-from fusetune.schedules.statements import Buffer, Index, ceil_div, let
 from fusetune.schedules.template import Estimate, Knobs, Space
 from fusetune.schedules.words import bits_as, block_start, like, multiplier, word_of
+from fusetune.tir.statements import Buffer, Index, ceil_div, let, serial, unrolled
 
 
 class PackedGemm(PackedNest):
@@ -81,22 +81,22 @@ class PackedGemm(PackedNest):
         panels = [let(strip.panel(number)) for number in range(strip.count)]
         dtype = "int32" if self._is_integer else "float32"
         unpacked, origin = loops.stack(knobs["chunk"] * steps * width, dtype)
-        with loops.serial(first, end) as block:
+        with serial(first, end) as block:
             self._unpack_block(
                 strip, panels, block, unpacked, origin + (block - first) * steps * width
             )
         lines = let(tirx.truncdiv(knobs["chunk"] * form.block_words, tiles) + 1)
-        with loops.serial(tiles) as tile:
-            with loops.serial(tile * lines, (tile + 1) * lines) as line:
+        with serial(tiles) as tile:
+            with serial(tile * lines, (tile + 1) * lines) as line:
                 for panel in panels:
                     ahead = self.product.position(panel, block_start(form, end) + line)
                     loops.prefetch(strip.words, ahead)
             top, sums = let(tile * knobs["rows"]), self._new_tile(knobs)
-            with loops.serial((end - first) * (steps // knobs["unroll"])) as turn:
-                with loops.unrolled(knobs["unroll"]) as copy, loops.unrolled(sums.rows) as row:
+            with serial((end - first) * (steps // knobs["unroll"])) as turn:
+                with unrolled(knobs["unroll"]) as copy, unrolled(sums.rows) as row:
                     step = turn * knobs["unroll"] + copy
                     left = let(rows.read(top + row, first * BLOCK + step * self._step))
-                    with loops.unrolled(sums.vectors) as vector:
+                    with unrolled(sums.vectors) as vector:
                         weights = loops.load(
                             unpacked, origin + step * width + vector * lanes, lanes
                         )
@@ -107,7 +107,7 @@ class PackedGemm(PackedNest):
         self, strip: Strip, panels: Sequence[Index], block: Index, target: Buffer, start: Index
     ) -> None:
         form, lanes = self.product.form, self.device.lanes
-        with loops.serial(BLOCK // form.per_word) as number:
+        with serial(BLOCK // form.per_word) as number:
             for vector in range(strip.count * self._across):
                 word = self._load(strip, panels, word_of(form, block, 0) + number, vector)
                 steps = self._unpacked(loops.keep(word))

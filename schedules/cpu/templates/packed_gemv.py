@@ -13,9 +13,9 @@ from fusetune.schedules.cpu.register_tile import RegisterTile
 from fusetune.schedules.cpu.staged_rows import StagedRows
 from fusetune.schedules.long_sums import PRODUCT_CHAIN
 from fusetune.schedules.packed import PackedProduct
-from fusetune.schedules.statements import Expr, Index, ceil_div, let
 from fusetune.schedules.template import Estimate, Knobs, Space
 from fusetune.schedules.words import block_start, multiplier, word_of
+from fusetune.tir.statements import Expr, Index, ceil_div, let, serial
 
 _LONGEST_INTEGER_CHUNK = 12
 """In blocks. A longer one would need a coarser scale to keep its sums within 32 bits."""
@@ -99,14 +99,14 @@ class PackedGemv(PackedNest):
                 sums.put(row, vector, sums.get(row, vector) + new)
 
         groups = BLOCK // GROUP
-        with loops.serial(tiles) as tile:
+        with serial(tiles) as tile:
             top, sums = let(tile * knobs["rows"]), self._new_tile(knobs)
-            with loops.serial(*rows.blocks_of(chunk)) as block:
+            with serial(*rows.blocks_of(chunk)) as block:
                 first_words = [
                     load(block_start(form, block), vector) if form.has_groups else None
                     for vector in range(sums.vectors)
                 ]
-                with loops.serial(groups) as group:
+                with serial(groups) as group:
                     own = self._new_tile(knobs)
                     for vector, multipliers in enumerate(first_words):
                         add_group(vector, multipliers)

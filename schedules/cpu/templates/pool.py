@@ -12,8 +12,8 @@ from fusetune.core.arrays import BYTES
 from fusetune.schedules.cpu import loops
 from fusetune.schedules.cpu.window import Window
 from fusetune.schedules.elementwise import maximum
-from fusetune.schedules.statements import Buffer, Expr, Index
 from fusetune.schedules.windows import average_divisor
+from fusetune.tir.statements import Buffer, Expr, Index
 
 
 class Pool(Window):

@@ -19,8 +19,18 @@ from fusetune.schedules.cpu.writer import FUNCTIONS, IN_SOFTMAX, Writer
 from fusetune.schedules.elementwise import apply_steps
 from fusetune.schedules.long_sums import ROW_CHAIN
 from fusetune.schedules.row_operators import Reducer, RowOperator
-from fusetune.schedules.statements import Expr, Index, ceil_div, define, parameter
 from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
+from fusetune.tir.statements import (
+    Expr,
+    Index,
+    ceil_div,
+    define,
+    parallel,
+    parameter,
+    registers,
+    serial,
+    unrolled,
+)
 
 _VECTOR_CYCLES = 2
 """Loading a vector and computing its term."""
@@ -124,7 +134,7 @@ class Rows(Template[Cpu]):
                 for each in self.workload.operands
             ]
             writer = Writer.declare(self.workload, arrange, lanes)
-            with loops.parallel(*self.launches(knobs)[0].grid) as (number,):
+            with parallel(*self.launches(knobs)[0].grid) as (number,):
                 if across:
                     for size in loops.tile_sizes(number, operator.rows, width := across * lanes):
                         if across > 1 and size == width:
@@ -152,7 +162,7 @@ class Rows(Template[Cpu]):
             return _fold(reducer, lambda i: term(read(i)[0]), operator.length, chains, count)
 
         result = operator.emit(reduce, loops.keep, IN_SOFTMAX)
-        with loops.serial(operator.length if operator.family.keeps_length else 1) as index:
+        with serial(operator.length if operator.family.keeps_length else 1) as index:
             values = read(index) if operator.family.keeps_length else []
             writer.write([index, first], result(*values), count)
 
@@ -181,7 +191,7 @@ class Rows(Template[Cpu]):
         if operator.family.keeps_length and (along := writer.turned(lanes)):
             self._write_turned(tile, along, first, width)
             return
-        with loops.serial(operator.length if operator.family.keeps_length else 1) as index:
+        with serial(operator.length if operator.family.keeps_length else 1) as index:
             for start, count in loops.tiles(width, wide):
                 writer.write([index, first + start], tile.load([index, start], count), count)
 
@@ -198,7 +208,7 @@ class Rows(Template[Cpu]):
                 for index, loaded in columns(source, first + start, lanes, lanes):
                     put(index, start, loaded)
             return
-        with loops.serial(self._operator.length) as index:
+        with serial(self._operator.length) as index:
             for start, _ in loops.tiles(width, lanes):
                 put(index, start)
                 loops.prefetch(
@@ -234,7 +244,7 @@ class Rows(Template[Cpu]):
         if not operator.family.keeps_length:
             tile.store([0, start], result(), count)
             return
-        with loops.serial(operator.length) as index:
+        with serial(operator.length) as index:
             _, *weights = read_elements(self.workload, operands, [index, first + start], count)
             tile.store([index, start], result(tile.load([index, start], count), *weights), count)
 
@@ -243,10 +253,10 @@ class Rows(Template[Cpu]):
         for start, _ in loops.tiles(width, lanes):
             for element, size in loops.tiles(self._operator.length, lanes):
                 square = Square(lanes)
-                with loops.unrolled(size) as index:
+                with unrolled(size) as index:
                     square.put(index, tile.load([element + index, start], lanes))
                 square.transpose()
-                with loops.unrolled(lanes) as row:
+                with unrolled(lanes) as row:
                     values = loops.part(square.get(row), 0, size)
                     writer.write([first + start + row, element], values, size)
 
@@ -310,12 +320,12 @@ def _fold(
     reducer: Reducer, value: Callable[[Index], Expr], count: int, chains: int, lanes: int
 ) -> Expr:
     """Reduce `count` vectors lane by lane, in several chains so that none waits for the last."""
-    totals = loops.registers(chains * lanes)
-    with loops.unrolled(chains) as chain:
+    totals = registers(chains * lanes)
+    with unrolled(chains) as chain:
         loops.store(totals, chain * lanes, loops.splat(reducer.identity, lanes), lanes)
     with in_registers(totals, lanes, reducer.additions(count // chains), ROW_CHAIN) as summing:
         for start, size in loops.tiles(count, chains, summing.loop):
-            with loops.unrolled(size) as chain:
+            with unrolled(size) as chain:
                 so_far = loops.load(totals, chain * lanes, lanes)
                 new = loops.keep(value(start + chain))
                 loops.store(totals, chain * lanes, reducer.combine(so_far, new), lanes)

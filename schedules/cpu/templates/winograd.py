@@ -22,7 +22,8 @@ from fusetune.schedules.cpu.uneven_patches import UnevenPatches, Write, gains_of
 from fusetune.schedules.cpu.winograd_patches import Patch, Plan, transform
 from fusetune.schedules.cpu.writer import Writer
 from fusetune.schedules.matrices import channels_last
-from fusetune.schedules.statements import (
+from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
+from fusetune.tir.statements import (
     Buffer,
     Expr,
     Index,
@@ -30,12 +31,13 @@ from fusetune.schedules.statements import (
     define,
     known_or,
     let,
+    parallel,
     parameter,
+    serial,
     unravel,
     when,
 )
-from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
-from fusetune.schedules.vectors import lanes_of
+from fusetune.tir.vectors import lanes_of
 
 _FEWEST_CHANNELS = 8
 """With fewer, the transforms cost more than the products save."""
@@ -229,14 +231,14 @@ class Winograd(Template[Cpu]):
             is_even = plan.bundles == 1 or plan.filters % lanes == 0
             writer = Writer.declare(self.workload, channels_last, lanes if is_even else 1)
 
-            with loops.parallel(plan.blocks.count, plan.groups) as (block, group):
+            with parallel(plan.blocks.count, plan.groups) as (block, group):
                 patches = loops.workspace(plan.points * plan.input_plane)
                 products = loops.workspace(plan.points * plan.product_plane)
                 tiles = plan.blocks.span(block)
                 uneven = UnevenPatches(plan, weights, self.workload.output.shape[2:], lanes)
                 for patch, slot in self._patches(plan, image, tiles):
                     self._read_patch(plan, patch, slot, patches, uneven)
-                with loops.serial(*loops.share(group, plan.groups, plan.panels)) as panel:
+                with serial(*loops.share(group, plan.groups, plan.panels)) as panel:
                     bundle, own = unravel(panel, [plan.bundles, plan.bundle_panels])
                     first = let(bundle * plan.filters + own * plan.width)
                     for size in loops.tile_sizes(own, plan.filters, plan.width):
@@ -254,7 +256,7 @@ class Winograd(Template[Cpu]):
     ) -> Iterator[tuple[Patch, Index]]:
         """Loop over the patches of a block's tiles, giving each with its number in the block."""
         first, padding = tiles[0] * plan.height, self.workload.attributes(families.Conv).padding
-        with loops.serial(first, loops.smaller(tiles[1] * plan.height, plan.patches)) as patch:
+        with serial(first, loops.smaller(tiles[1] * plan.height, plan.patches)) as patch:
             number, *place = unravel(patch, plan.grid)
             yield Patch(image, padding, number, [each * plan.m for each in place]), patch - first
 
@@ -293,7 +295,7 @@ class Winograd(Template[Cpu]):
         lanes, channels = self.device.lanes, plan.channels
         offset = let(panel // plan.bundle_panels * plan.depth)
         lookahead = plan.blocks.lookahead(plan.width)
-        with loops.serial(plan.points) as point, loops.serial(*tiles) as tile:
+        with serial(plan.points) as point, serial(*tiles) as tile:
             slot = let((tile - tiles[0]) * plan.height)
             start = let(point * plan.input_plane + slot * channels + offset)
             for count in loops.tile_sizes(tile, plan.patches, plan.height):

@@ -33,7 +33,8 @@ from fusetune.schedules.cuda.threads import WARP
 from fusetune.schedules.cuda.warp_product import CoreProduct, Locate, TensorProduct, WarpProduct
 from fusetune.schedules.elementwise import LIBRARY, apply_steps, maximum
 from fusetune.schedules.online_softmax import raise_peak
-from fusetune.schedules.statements import (
+from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
+from fusetune.tir.statements import (
     Buffer,
     Index,
     ceil_div,
@@ -41,8 +42,8 @@ from fusetune.schedules.statements import (
     let,
     parameter,
     unravel,
+    unrolled,
 )
-from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
 
 _NARROWEST = 16
 _Q, _K, _V, _WEIGHTS = range(4)
@@ -263,17 +264,17 @@ class _Rows:
     def weigh(self, scores: Buffer, masks: Sequence[Tensor], first: Index, weights: Locate) -> None:
         """Turn the scores of the keys from `first` into weights, and rescale what came before."""
         scoring, mixing, totals = self._plan.scoring, self._plan.mixing, self._totals
-        with threads.unrolled(scoring.thread_rows) as i:
+        with unrolled(scoring.thread_rows) as i:
             row = let(scoring.row(self._lane, i))
             peak = self._finish_scores(scores, masks, self._top + row, first, i)
             self._teams.reduce(peak, maximum, self._thread, None)
             raised, shift, factor = raise_peak(self._peaks[i], peak[0], threads.keep, LIBRARY)
             threads.store(self._peaks, i, raised)
             threads.store(totals, i, totals[i] * factor)
-            with threads.unrolled(mixing.thread_columns) as j:
+            with unrolled(mixing.thread_columns) as j:
                 at = mixing.index(i, j)
                 threads.store(self.sums, at, self.sums[at] * factor)
-            with threads.unrolled(scoring.thread_columns) as j:
+            with unrolled(scoring.thread_columns) as j:
                 weight = threads.keep(LIBRARY.exp(scores[scoring.index(i, j)] - shift))
                 threads.store(totals, i, totals[i] + weight)
                 threads.store(*weights(row, scoring.column(self._lane, j)), weight)
@@ -285,7 +286,7 @@ class _Rows:
         workload, scoring = self._workload, self._plan.scoring
         queries, keys = workload.output.shape[1], workload.operands[_K].shape[2]
         peak = threads.filled(1, -inf)
-        with threads.unrolled(scoring.thread_columns) as j:
+        with unrolled(scoring.thread_columns) as j:
             key, at = let(first + scoring.column(self._lane, j)), scoring.index(i, j)
             exists = threads.below(key, keys, scoring.columns)
             place, valid = [self._batch, query, key], [*exists, query < queries]
@@ -299,7 +300,7 @@ class _Rows:
     def write(self, writer: Writer) -> None:
         mixing, (_, queries, features) = self._plan.mixing, self._workload.output.shape
         self._teams.reduce(self._totals, operator.add, self._thread, None)
-        with threads.unrolled(mixing.thread_rows) as i:
+        with unrolled(mixing.thread_rows) as i:
             query = let(self._top + mixing.row(self._lane, i))
             result = online_softmax.normaliser(self._workload, self._totals[i], threads.keep)
             with threads.provided(threads.below(query, queries, self._plan.tiles[_Q].outer)):

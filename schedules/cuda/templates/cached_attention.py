@@ -30,7 +30,8 @@ from fusetune.schedules.cuda.threads import WARP
 from fusetune.schedules.elementwise import LIBRARY
 from fusetune.schedules.online_softmax import raise_peak
 from fusetune.schedules.row_operators import PEAK
-from fusetune.schedules.statements import (
+from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
+from fusetune.tir.statements import (
     Buffer,
     Expr,
     Index,
@@ -38,9 +39,10 @@ from fusetune.schedules.statements import (
     define,
     let,
     parameter,
+    serial,
+    unrolled,
     when,
 )
-from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
 
 _THREADS = 128
 _KEYS_AT_ONCE = 4
@@ -185,11 +187,11 @@ class Token(Template[Gpu]):
             """Add up the member's features of (tensor, head, token), each under its conditions."""
             result = threads.filled(held, 0.0)
             for tensor, own, token, conditions in sources:
-                with threads.unrolled(held // run) as number:
+                with unrolled(held // run) as number:
                     first = let((number * teams.size + member) * run)
                     exists = [first < tensor.view.shape[2], *conditions]
                     loaded = tensor.load([own, token, first], run, exists)
-                    with threads.unrolled(run) as lane:
+                    with unrolled(run) as lane:
                         at = number * run + lane
                         threads.store(result, at, result[at] + loaded(lane))
             return result
@@ -216,7 +218,7 @@ class Token(Template[Gpu]):
             loaded = [(read_key(k, keys, key), read_key(v, values, key)) for key in own]
             scores = threads.filled(_KEYS_AT_ONCE, 0.0)
             for number, (key_run, _) in enumerate(loaded):
-                with threads.unrolled(held) as at:
+                with unrolled(held) as at:
                     threads.store(scores, number, query[at] * key_run[at] + scores[number])
             teams.reduce(scores, operator.add, thread, None)
             for number, (key, (_, value_run)) in enumerate(zip(own, loaded, strict=True)):
@@ -226,11 +228,11 @@ class Token(Template[Gpu]):
                     weight = threads.keep(LIBRARY.exp(score - shift))
                     threads.store(peak, 0, raised)
                     threads.store(total, 0, total[0] * factor + weight)
-                    with threads.unrolled(held) as at:
+                    with unrolled(held) as at:
                         threads.store(sums, at, sums[at] * factor + weight * value_run[at])
 
         first = let(team * (features + 2))
-        with threads.unrolled(held // run) as number, threads.unrolled(run) as lane:
+        with unrolled(held // run) as number, unrolled(run) as lane:
             feature = let((number * teams.size + member) * run + lane)
             with when(feature < features):
                 threads.store(memory, first + feature, sums[number * run + lane])
@@ -238,7 +240,7 @@ class Token(Template[Gpu]):
             threads.store(memory, first + features, total[0])
             threads.store(memory, first + features + 1, peak[0])
         threads.barrier()
-        with threads.serial(ceil_div(features, knobs["threads"])) as turn:
+        with serial(ceil_div(features, knobs["threads"])) as turn:
             feature = let(turn * knobs["threads"] + thread)
             with when(feature < features):
                 joined = self._joined(
@@ -254,11 +256,11 @@ class Token(Template[Gpu]):
     ) -> tuple[Expr, Expr, Expr]:
         """Return the peak, the total and one feature's sum, of `count` rows as scratch has them."""
         features, highest = self._cached.features, threads.filled(1, -inf)
-        with threads.serial(count) as number:
+        with serial(count) as number:
             threads.store(highest, 0, PEAK.combine(highest[0], read(number, features + 1)))
         peak, shift, _ = raise_peak(highest[0], highest[0], threads.keep, LIBRARY)
         joined = threads.filled(2, 0.0)
-        with threads.serial(count) as number:
+        with serial(count) as number:
             factor = threads.keep(LIBRARY.exp(read(number, features + 1) - shift))
             for cell, at in enumerate((features, feature)):
                 threads.store(joined, cell, joined[cell] + factor * read(number, at))

@@ -15,8 +15,8 @@ from fusetune.schedules.cuda.instructions import WIDEST_BYTES
 from fusetune.schedules.cuda.occupancy import MEMORY_CYCLES, SCHEDULERS, SECTOR_BYTES, LaunchCost
 from fusetune.schedules.cuda.tensor import Tensor, Writer, item_bytes
 from fusetune.schedules.cuda.threads import WARP
-from fusetune.schedules.statements import ceil_div, define, let
 from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
+from fusetune.tir.statements import ceil_div, define, let
 
 _THREAD_INSTRUCTIONS, _ACCESS_INSTRUCTIONS, _STEP_INSTRUCTIONS = 10, 6, 2
 """To find a thread's run; to address and move 16 bytes; and for a step on one element."""

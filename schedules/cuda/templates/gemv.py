@@ -22,9 +22,9 @@ from fusetune.schedules.cuda.team import CYCLES_PER_INSTRUCTION, Teams
 from fusetune.schedules.cuda.tensor import Tensor, item_bytes
 from fusetune.schedules.cuda.threads import WARP
 from fusetune.schedules.long_sums import PRODUCT_CHAIN
-from fusetune.schedules.statements import Expr, Index, ceil_div, define, let, when
 from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
 from fusetune.schedules.windows import is_depthwise
+from fusetune.tir.statements import Expr, Index, ceil_div, define, let, unrolled, when
 
 _MOST_ROWS = 8
 
@@ -159,24 +159,24 @@ class Gemv(Template[Gpu]):
                 turns, each = self._turns(knobs), knobs["unroll"] * run
                 summing = ThreadSums.of(sums, turns * each, PRODUCT_CHAIN)
                 with summing, summing.loop(turns, each) as turn:
-                    with threads.unrolled(knobs["unroll"]) as copy:
+                    with unrolled(knobs["unroll"]) as copy:
                         k = let(((turn * knobs["unroll"] + copy) * teams.size + member) * run)
                         valid = threads.below(k, product.depth, knobs["unroll"] * teams.size * run)
-                        with threads.unrolled(columns) as j:
+                        with unrolled(columns) as j:
                             index, exists = column(j)
                             weights = right.load([batch, index, k], run, valid + exists)
-                            with threads.unrolled(rows) as i:
+                            with unrolled(rows) as i:
                                 values, at = left.load([batch, i, k], run, valid), j * rows + i
-                                with threads.unrolled(run) as lane:
+                                with unrolled(run) as lane:
                                     threads.store(
                                         sums,
                                         at,
                                         values(lane) * weights(lane).astype("float32") + sums[at],
                                     )
                 teams.reduce(sums, operator.add, thread, memory)
-                with when(threads.inside(member, 1)), threads.unrolled(columns // together) as j:
+                with when(threads.inside(member, 1)), unrolled(columns // together) as j:
                     index, exists = column(first := j * together)
-                    with threads.provided(exists), threads.unrolled(rows) as i:
+                    with threads.provided(exists), unrolled(rows) as i:
                         product.write(
                             writer,
                             [batch, i, index],

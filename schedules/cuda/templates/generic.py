@@ -22,8 +22,8 @@ from fusetune.schedules.generic_blocks import (
     size_arguments,
 )
 from fusetune.schedules.generic_sums import with_long_sums
-from fusetune.schedules.statements import ceil_div
 from fusetune.schedules.template import Estimate, Knobs, Launch, Space
+from fusetune.tir.statements import ceil_div
 
 _NOMINAL_REGISTERS = 32
 _READS_PER_CYCLE = 8

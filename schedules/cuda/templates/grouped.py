@@ -19,8 +19,8 @@ from fusetune.schedules.cuda.templates.gemv import Gemv
 from fusetune.schedules.cuda.templates.matmul import CoreGemm, TensorGemm
 from fusetune.schedules.cuda.templates.rows import Rows
 from fusetune.schedules.grouped import Grouped
-from fusetune.schedules.statements import define, when
 from fusetune.schedules.template import Launch
+from fusetune.tir.statements import define, when
 
 
 class _CudaGrouped(Grouped[Gpu]):

@@ -20,7 +20,8 @@ from fusetune.schedules.cuda.product import Product
 from fusetune.schedules.cuda.templates.window import IntegerDepthwise
 from fusetune.schedules.cuda.tensor import Tensor, Writer, run_length
 from fusetune.schedules.cuda.threads import WARP
-from fusetune.schedules.statements import (
+from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
+from fusetune.tir.statements import (
     Buffer,
     Expr,
     Index,
@@ -28,10 +29,11 @@ from fusetune.schedules.statements import (
     define,
     let,
     parameter,
+    registers,
     unravel,
+    unrolled,
     when,
 )
-from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
 
 _SLAB = 64
 """The depth that is staged at a time."""
@@ -187,15 +189,15 @@ class IntegerGemm(Template[Gpu]):
     ) -> Buffer:
         """The sums are [fragment, strip, fragment of the strip, half of the rows, 2 columns]."""
         (batches, columns, depth), strips = self._packed_shape, knobs["strips"]
-        sums = threads.registers(knobs["fragments"] * strips * 2 * _RUN, "int32")
-        totals = threads.registers(_RUN, "int32")
-        with threads.unrolled(strips) as strip:
+        sums = registers(knobs["fragments"] * strips * 2 * _RUN, "int32")
+        totals = registers(_RUN, "int32")
+        with unrolled(strips) as strip:
             column = let(first[2] + strip * _STRIP)
             place = batches * columns * depth + 4 * (first[0] * columns + column)
             for half in range(2):
                 at = half * WIDEST_BYTES
                 move((totals, at // 4), (packed, place + at), WIDEST_BYTES, [column < columns])
-            with threads.unrolled(knobs["fragments"]) as fragment, threads.unrolled(2 * _RUN) as i:
+            with unrolled(knobs["fragments"]) as fragment, unrolled(2 * _RUN) as i:
                 start = -zero * totals[i // 4 * 2 + i % 2]
                 threads.store(sums, (fragment * strips + strip) * 2 * _RUN + i, start)
         return sums
@@ -205,15 +207,15 @@ class IntegerGemm(Template[Gpu]):
     ) -> None:
         """`lines` are the warp's first in shared memory, of the left side and of the right."""
         fragments, pairs = knobs["fragments"], knobs["strips"] * _STRIP // (2 * _COLUMNS)
-        left, right = (threads.registers(4 * count, "uint32") for count in (fragments, pairs))
+        left, right = (registers(4 * count, "uint32") for count in (fragments, pairs))
         own_left = let((lines[0] + lane % 16) * _PITCH + lane // 16 * WIDEST_BYTES)
         own_right = let((lines[1] + lane // 16 * 8 + lane % 8) * _PITCH + lane // 8 % 2 * 16)
-        with threads.unrolled(_SLAB // _DEPTH) as step:
+        with unrolled(_SLAB // _DEPTH) as step:
             for held, own, count in ((left, own_left, fragments), (right, own_right, pairs)):
-                with threads.unrolled(count) as i:
+                with unrolled(count) as i:
                     line = shared, own + i * 16 * _PITCH + step * _DEPTH
                     instructions.load_matrices((held, 4 * i), line, transposed=False)
-            with threads.unrolled(fragments) as i, threads.unrolled(2 * pairs) as j:
+            with unrolled(fragments) as i, unrolled(2 * pairs) as j:
                 instructions.multiply_bytes(
                     (sums, 4 * (i * 2 * pairs + j)),
                     (left, 4 * i),
@@ -225,7 +227,7 @@ class IntegerGemm(Template[Gpu]):
         self, knobs: Knobs, writer: Writer, sums: Buffer, first: tuple[Index, Index, Index]
     ) -> None:
         product, strips = self._product, knobs["strips"]
-        with threads.unrolled(2 * knobs["fragments"]) as half, threads.unrolled(strips) as strip:
+        with unrolled(2 * knobs["fragments"]) as half, unrolled(strips) as strip:
             row, column = let(first[1] + half * (_ROWS // 2)), let(first[2] + strip * _STRIP)
             start = (half // 2 * strips + strip) * 2 * _RUN + half % 2 * 2
             with (
@@ -257,12 +259,12 @@ class _Slabs:
         *self._lines, self._threads = gemm._tile(knobs)
         self._pieces, self._turns = (gemm._piece, WIDEST_BYTES), gemm._turns(knobs)
         sizes = (piece * turns for piece, turns in zip(self._pieces, self._turns, strict=True))
-        self._held = [threads.registers(size, "uint8") for size in sizes]
+        self._held = [registers(size, "uint8") for size in sizes]
 
     def _shares(self, side: int) -> Any:
         """Loop over the thread's pieces: where each is held, its line, and its place in that."""
         piece, lines = self._pieces[side], self._lines[side]
-        with threads.unrolled(self._turns[side]) as turn:
+        with unrolled(self._turns[side]) as turn:
             number, in_a_line = let(turn * self._threads + self._thread), _SLAB // piece
             with threads.provided(threads.below(number, lines * in_a_line, self._threads)):
                 held = self._held[side], turn * piece

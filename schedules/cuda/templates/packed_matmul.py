@@ -36,7 +36,9 @@ from fusetune.schedules.elementwise import LIBRARY
 from fusetune.schedules.long_sums import PRODUCT_CHAIN, ROW_CHAIN
 from fusetune.schedules.packed import PackedProduct, as_rows
 from fusetune.schedules.row_operators import Reducer
-from fusetune.schedules.statements import (
+from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
+from fusetune.schedules.words import block_start, field, multiplier, weight_at, word_of
+from fusetune.tir.statements import (
     Buffer,
     Expr,
     Index,
@@ -44,11 +46,12 @@ from fusetune.schedules.statements import (
     define,
     let,
     parameter,
+    registers,
+    serial,
+    unrolled,
     when,
 )
-from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
-from fusetune.schedules.vectors import converted
-from fusetune.schedules.words import block_start, field, multiplier, weight_at, word_of
+from fusetune.tir.vectors import converted
 
 _MOST_ROWS = 32
 _COLUMNS = 4
@@ -154,7 +157,7 @@ class PackedGemv(Template[Gpu]):
                 sums = threads.filled(height * _COLUMNS, 0.0)
 
                 def load(word: Index) -> Buffer:
-                    held, at = threads.registers(_COLUMNS), product.position(column // PANEL, word)
+                    held, at = registers(_COLUMNS), product.position(column // PANEL, word)
                     move((held, 0), (words, at + column % PANEL), _COLUMNS)
                     return held
 
@@ -173,7 +176,7 @@ class PackedGemv(Template[Gpu]):
                 teams.reduce(sums, operator.add, thread, memory)
                 with when(threads.inside(member, 1)):
                     scales = load(0) if product.form.peak else threads.filled(_COLUMNS, 1.0)
-                    with threads.unrolled(height) as row, when(tile * height + row <= last):
+                    with unrolled(height) as row, when(tile * height + row <= last):
                         with threads.pieces(column, _COLUMNS, product.columns) as (first, count):
                             writer.write(
                                 [tile * height + row, column + first],
@@ -199,7 +202,7 @@ class PackedGemv(Template[Gpu]):
                 left.load([row, depth], count),
                 *(each.load([depth], count) for each in weights),
             ]
-            with threads.unrolled(count) as lane:
+            with unrolled(count) as lane:
                 threads.store(held, first + lane, norm(*(run(lane) for run in runs)))
         return lambda lane: held[lane]
 
@@ -208,9 +211,9 @@ class PackedGemv(Template[Gpu]):
     ) -> None:
         form, own = self._product.form, threads.filled(len(rows) * _COLUMNS, 0.0)
         block, within = let(group // (BLOCK // GROUP)), let(group % (BLOCK // GROUP))
-        with threads.unrolled(GROUP // form.per_word) as number:
+        with unrolled(GROUP // form.per_word) as number:
             words = load(word_of(form, block, 0) + within * (GROUP // form.per_word) + number)
-            with threads.unrolled(form.per_word) as place, threads.unrolled(_COLUMNS) as column:
+            with unrolled(form.per_word) as place, unrolled(_COLUMNS) as column:
                 weight = threads.keep(field(form, words[column], place))
                 for row, values in enumerate(rows):
                     at = row * _COLUMNS + column
@@ -218,7 +221,7 @@ class PackedGemv(Template[Gpu]):
                         own, at, values(number * form.per_word + place) * weight + own[at]
                     )
         first = load(block_start(form, block)) if form.has_groups else None
-        with threads.unrolled(len(rows) * _COLUMNS) as at:
+        with unrolled(len(rows) * _COLUMNS) as at:
             new = own[at]
             if first is not None:
                 new *= converted(multiplier(first[at % _COLUMNS], within), "float32")
@@ -308,7 +311,7 @@ class PackedGemm(Composed[Gpu]):
             team, member = teams.place(thread)
             row = let(tirx.min(block * teams.count + team, live(product.rows - 1)))
             result = _normaliser(product, left, row, teams, thread, None)
-            with threads.serial(ceil_div(product.depth, WARP)) as turn:
+            with serial(ceil_div(product.depth, WARP)) as turn:
                 depth = let(turn * WARP + member)
                 with when(tirx.And(depth < product.depth, block * teams.count + team <= row)):
                     runs = [

@@ -38,8 +38,8 @@ from fusetune.schedules.cuda.warpgroup_product import (
     WarpgroupProduct,
     warpgroup_of,
 )
-from fusetune.schedules.statements import Buffer, Index, ceil_div, define, let, parameter, when
 from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
+from fusetune.tir.statements import Buffer, Index, ceil_div, define, let, parameter, registers, when
 
 _OTHER_REGISTERS = 50
 _SCORE_CYCLES, _STEP_CYCLES, _MASK_CYCLES = 8, 2, 4
@@ -282,14 +282,14 @@ class PipelinedAttention(Template[Gpu]):
             plan.scoring.publish_tiles()
             # This also says that all warps have left the slot that is filled next.
             threads.barrier()
-            scores, (key_slot, value_slot) = threads.registers(plan.scoring.sums), slots(chunk)
+            scores, (key_slot, value_slot) = registers(plan.scoring.sums), slots(chunk)
             key_tile = SharedOperand(plan.keys.tile, key_slot)
             plan.scoring.start(self._depth, lane, scores, queries, key_tile, adds=False)
             load(chunk + ahead)
             plan.scoring.finish(scores)
             weights = softmax.weigh(scores, masks, let(chunk * keys))
-            for registers in (weights, softmax.sums):
-                plan.mixing.pin(registers)
+            for each in (weights, softmax.sums):
+                plan.mixing.pin(each)
             value_tile = SharedOperand(plan.values.tile, value_slot)
             plan.mixing.start(keys, lane, softmax.sums, weights, value_tile)
             plan.mixing.finish(softmax.sums)

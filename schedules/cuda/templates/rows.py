@@ -21,9 +21,9 @@ from fusetune.schedules.cuda.threads import WARP
 from fusetune.schedules.elementwise import LIBRARY, apply_steps
 from fusetune.schedules.long_sums import ROW_CHAIN
 from fusetune.schedules.row_operators import Reducer, RowOperator
-from fusetune.schedules.statements import Expr, Index, Loop, ceil_div, define, let
 from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
 from fusetune.schedules.windows import window_axes
+from fusetune.tir.statements import Expr, Index, Loop, ceil_div, define, let, serial, unrolled
 
 _MOST_HELD = 32
 """The elements that a thread keeps in registers between the passes. More are read again."""
@@ -153,8 +153,8 @@ class Rows(Template[Gpu]):
                 held = threads.filled(turns * run, 0.0) if is_held else None
 
                 @contextmanager
-                def each_turn(loop: Loop = threads.serial) -> Iterator[tuple[Index, list[Index]]]:
-                    with (threads.unrolled if is_held else loop)(turns) as turn:
+                def each_turn(loop: Loop = serial) -> Iterator[tuple[Index, list[Index]]]:
+                    with (unrolled if is_held else loop)(turns) as turn:
                         start = let((turn * teams.size + member) * run)
                         inside = threads.below(start, operator.length, teams.size * run)
                         with threads.provided(exists + inside):
@@ -177,7 +177,7 @@ class Rows(Template[Gpu]):
                     summing = ThreadSums.of(total, reducer.additions(turns * run), ROW_CHAIN)
                     with summing, each_turn(partial(summing.loop, each=run)) as (turn, at):
                         values = read(turn, at)
-                        with threads.unrolled(run) as lane:
+                        with unrolled(run) as lane:
                             value = threads.keep(term(values(lane)))
                             threads.store(total, 0, reducer.combine(total[0], value))
                     teams.reduce(total, reducer.combine, thread, memory)
@@ -186,7 +186,7 @@ class Rows(Template[Gpu]):
                 if held is not None:
                     with each_turn() as (turn, at):
                         values = load(at)
-                        with threads.unrolled(run) as lane:
+                        with unrolled(run) as lane:
                             threads.store(held, turn * run + lane, values(lane))
                 result = operator.emit(reduce, threads.keep, LIBRARY)
                 if operator.family.keeps_length:

@@ -14,8 +14,8 @@ from fusetune.schedules.cuda import threads
 from fusetune.schedules.cuda.occupancy import MEMORY_CYCLES, SCHEDULERS, LaunchCost
 from fusetune.schedules.cuda.tensor import Tensor, Writer, item_bytes
 from fusetune.schedules.cuda.threads import WARP
-from fusetune.schedules.statements import ceil_div, define, let
 from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
+from fusetune.tir.statements import ceil_div, define, let, unrolled
 
 _TILE = WARP
 _PITCH = _TILE + 1
@@ -94,7 +94,7 @@ class Transpose(Template[Gpu]):
             with threads.launch(*self.launches(knobs)) as ((batch, top, left), thread):
                 tile = threads.shared(_TILE * _PITCH, source.dtype)
                 for is_reading in (True, False):
-                    with threads.unrolled(_TILE // warps) as turn:
+                    with unrolled(_TILE // warps) as turn:
                         lane, line = thread % WARP, turn * warps + thread // WARP
                         i, j = (lane, line) if is_reading else (line, lane)
                         at = [batch, let(top * _TILE + i), let(left * _TILE + j)]

@@ -24,9 +24,9 @@ from fusetune.schedules.cuda.tensor_maps import TensorMap
 from fusetune.schedules.cuda.warpgroup_block import Arguments, Block
 from fusetune.schedules.cuda.warpgroup_plan import Loads, Plan
 from fusetune.schedules.cuda.warpgroup_product import SLAB, WARPGROUP, WarpgroupProduct
-from fusetune.schedules.statements import ceil_div, define
 from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
 from fusetune.schedules.windows import is_depthwise
+from fusetune.tir.statements import ceil_div, define
 
 _MOST_SUMS = 128
 

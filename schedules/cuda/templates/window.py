@@ -25,8 +25,18 @@ from fusetune.schedules.cuda.tensor import Tensor, Writer, item_bytes, run_lengt
 from fusetune.schedules.cuda.threads import WARP
 from fusetune.schedules.elementwise import maximum
 from fusetune.schedules.matrices import channels_last
-from fusetune.schedules.statements import Buffer, Expr, Index, ceil_div, define, let, parameter
 from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
+from fusetune.tir.statements import (
+    Buffer,
+    Expr,
+    Index,
+    ceil_div,
+    define,
+    let,
+    parameter,
+    registers,
+    unrolled,
+)
 
 _MOST_HELD = 64
 _MOST_UNROLLED_TAPS = 9
@@ -141,7 +151,7 @@ class Window(Template[Gpu]):
                 strip, group = point[-2:][::step]
                 place = [*point[:-2], let(strip * pixels), let(group * run)]
                 totals = self._emit_totals(knobs, image, fold_at, zero, place)
-                with threads.unrolled(pixels) as i:
+                with unrolled(pixels) as i:
                     at = [*place[:-2], let(place[-2] + i), place[-1]]
                     with threads.provided(threads.below(at[-2], workload.output.shape[-1], pixels)):
                         writer.write(at, run, lambda c: self.finish(totals[i * run + c], at[1:-1]))
@@ -178,24 +188,24 @@ class Window(Template[Gpu]):
                     most(prod(extents[axis:])) * folded <= _MOST_UNROLLED_TAPS
                 )
                 each = prod(extents[axis + 1 :]) * folded
-                loop = threads.unrolled(extent) if is_small else summing.loop(extent, each)
+                loop = unrolled(extent) if is_small else summing.loop(extent, each)
                 tap.append(nest.enter_context(loop))
             start = [let(a.point(p, t)) for a, p, t in zip(self._axes, pixel, tap, strict=True)]
-            line = threads.registers(length * run)
-            with threads.unrolled(length) as i:
+            line = registers(length * run)
+            with unrolled(length) as i:
                 point = [*start[:-1], start[-1] + i]
                 valid = list(map(threads.inside, point, (axis.length for axis in self._axes)))
                 values = image.load([number, *point, channel], run, valid)
-                with threads.unrolled(run) as c:
+                with unrolled(run) as c:
                     value = values(c).astype("float32")
                     if zero is not None:
                         value = value - zero
                     if self.identity or zero is not None:
                         value = tirx.Select(threads.all_of(valid), value, self.identity)
                     threads.store(line, i * run + c, value)
-            with threads.unrolled(folded) as t:
+            with unrolled(folded) as t:
                 fold = fold_at([*tap[:-1], tap[-1] + t, channel], run)
-                with threads.unrolled(pixels) as i, threads.unrolled(run) as c:
+                with unrolled(pixels) as i, unrolled(run) as c:
                     value = line[(i * last.stride + t * last.dilation) * run + c]
                     threads.store(totals, i * run + c, fold(totals[i * run + c], value, c))
         return totals

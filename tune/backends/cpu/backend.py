@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from math import inf
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,6 +16,7 @@ from tvm import tirx
 from tvm.target import codegen
 
 from fusetune.backends.backend import Backend, kernel_of
+from fusetune.backends.cpu.rates import measured_rates
 from fusetune.backends.cpu.timing import CpuKernel
 from fusetune.backends.cpu.weights import MappedWeights
 from fusetune.backends.guarded import Guarded
@@ -26,7 +28,7 @@ from fusetune.codegen.plan import Plan, ScheduledFunction
 from fusetune.codegen.weights import Weights
 from fusetune.core import c_text
 from fusetune.core.arrays import ALIGNMENT
-from fusetune.core.device import INSTRUCTION_SETS, Cpu
+from fusetune.core.device import INSTRUCTION_SETS, Cpu, Rates
 from fusetune.core.errors import FusetuneError
 from fusetune.core.workload import Workload
 from fusetune.runtime.loaders import CpuLoader
@@ -72,6 +74,10 @@ class CpuBackend(CpuLoader, Backend[Cpu]):
     def device_here(self) -> Cpu:
         isa = self.device.target_isa
         return self.device_for(isa if isa in host.instruction_sets() else None, self.device.threads)
+
+    def rates(self, weight_bytes: float = inf) -> Rates:
+        is_here = self.device == self.device_here() and self.device.threads <= host.physical_cores()
+        return measured_rates(self, weight_bytes) if is_here else super().rates()
 
     def held_to(self, workloads: Iterable[Workload]) -> Self:
         if any(each.family.gains_from_dot_products() for each in workloads):

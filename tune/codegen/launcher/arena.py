@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from fusetune.codegen.plan import ARENA_ALIGNMENT, Plan
 from fusetune.core.size import most
-from fusetune.schedules.statements import ceil_div
+from fusetune.tir.statements import ceil_div
 
 
 @dataclass(frozen=True)

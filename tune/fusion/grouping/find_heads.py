@@ -15,6 +15,7 @@ from fusetune.fusion.ir.concats import is_concat
 from fusetune.fusion.ir.epilogues import is_elementwise
 from fusetune.fusion.ir.fused import Refusal
 from fusetune.fusion.ir.graph import Graph
+from fusetune.fusion.ir.reasons import Cause
 from fusetune.fusion.options import FusionOptions
 from fusetune.operators.calls import Var, op_name
 from fusetune.operators.views import is_view
@@ -49,7 +50,11 @@ def find_heads(graph: Graph, options: FusionOptions, refusals: list[Refusal]) ->
     for pattern in options.patterns if options.allows("patterns") else ():
         if pattern.name not in labels:
             refusals.append(
-                Refusal("patterns", (pattern.name,), f"the pattern {pattern.name} fused nothing")
+                Refusal(
+                    "patterns",
+                    (pattern.name,),
+                    Cause.UNUSED_PATTERN(f"the pattern {pattern.name} fused nothing"),
+                )
             )
     for var, call in graph.bindings.items():
         is_anchor = op_name(call) and not (is_view(call) or is_concat(call) or is_elementwise(call))

@@ -18,14 +18,16 @@ from dataclasses import dataclass, replace
 
 from fusetune.core.families.elementwise import Elementwise
 from fusetune.core.families.family import Family
+from fusetune.core.scalars import is_cheap_epilogue
 from fusetune.core.view import Shape, View
-from fusetune.core.workload import HALVES, is_cheap_epilogue
+from fusetune.core.workload import HALVES
 from fusetune.fusion.grouping.find_heads import find_heads
 from fusetune.fusion.grouping.heads import Head, with_prologue
 from fusetune.fusion.ir.epilogues import compares, is_elementwise
 from fusetune.fusion.ir.fused import Refusal
 from fusetune.fusion.ir.graph import Graph
 from fusetune.fusion.ir.pairs import is_interleaving, is_read_in_pairs
+from fusetune.fusion.ir.reasons import Cause
 from fusetune.fusion.options import FusionOptions
 from fusetune.operators import calls
 from fusetune.operators.calls import Call, Var, op_name, shape_of
@@ -202,7 +204,9 @@ class _Grouping:
     def _unmappable(reorderings: Sequence[Call], views: Sequence[View]) -> str | None:
         if all(pull_back(reorderings, view) is not None for view in views):
             return None
-        return "no strided map leads back through the reshapes and transposes before it"
+        return Cause.NO_MAP(
+            "no strided map leads back through the reshapes and transposes before it"
+        )
 
     def join_reader(self, result: Var) -> None:
         """Move an elementwise region into the one group that reads it, if that can compute it."""

@@ -23,6 +23,7 @@ from fusetune.fusion.ir.fused import Refusal
 from fusetune.fusion.ir.graph import Graph
 from fusetune.fusion.ir.match import match
 from fusetune.fusion.ir.pattern import Operators, Term
+from fusetune.fusion.ir.reasons import Cause
 from fusetune.operators import calls
 from fusetune.operators.calls import Expr, Var, is_constant, op_name, shape_of
 from fusetune.operators.named_attention import NamedAttention
@@ -58,7 +59,7 @@ def recognize_attention(graph: Graph, var: Var) -> Head | Refusal | None:
     if prod(shape_of(var)[:-2]) != prod(batch):
         reason = "its values have a larger batch than its scores"
     if max(most(depth), most(features)) > Attention.widest_head:
-        reason = f"its heads are wider than {Attention.widest_head}"
+        reason = Cause.WIDE_HEADS(f"its heads are wider than {Attention.widest_head}")
     if reason:
         return Refusal("attention", graph.ops(members), reason)
 

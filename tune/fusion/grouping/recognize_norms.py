@@ -15,6 +15,7 @@ from fusetune.fusion.ir.fused import Refusal
 from fusetune.fusion.ir.graph import Graph
 from fusetune.fusion.ir.match import match
 from fusetune.fusion.ir.pattern import Operators, Term
+from fusetune.fusion.ir.reasons import Cause
 from fusetune.operators import calls
 from fusetune.operators.calls import Expr, Var, op_name, shape_of
 
@@ -62,7 +63,7 @@ def recognize_norm(graph: Graph, var: Var) -> Head | Refusal | None:
             continue
         reason = graph.escape(members[:-1], members)
         if len(axes) > 1:
-            reason = "its mean and its variance are over different axes"
+            reason = Cause.NORM_AXES("its mean and its variance are over different axes")
         if reason:
             return Refusal("norms", graph.ops(members), reason)
         epsilon = calls.scalar_value(found.inputs[_epsilon])

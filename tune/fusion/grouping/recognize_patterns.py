@@ -15,6 +15,7 @@ from fusetune.fusion.ir.fused import Refusal
 from fusetune.fusion.ir.graph import Graph
 from fusetune.fusion.ir.match import match
 from fusetune.fusion.ir.pattern import ALTERNATIVES, Pattern, Term, root_of
+from fusetune.fusion.ir.reasons import Cause
 from fusetune.operators import calls
 from fusetune.operators.calls import Var
 from fusetune.operators.plain_calls import as_generic
@@ -50,7 +51,11 @@ def recognize_pattern(pattern: Pattern, graph: Graph, var: Var) -> Head | Refusa
         return None
     members = graph.in_order(found.members)
     if reason := graph.escape(members[:-1], members):
-        return Refusal("patterns", graph.ops(members), f"in the pattern {pattern.name}, {reason}")
+        return Refusal(
+            "patterns",
+            graph.ops(members),
+            Cause.LEAVES_PATTERN(f"in the pattern {pattern.name}, {reason}"),
+        )
     read = [list(graph.reads[member]) for member in members]
     values = list(dict.fromkeys(v for each in read for v in each if v not in members))
     numbers = {value: number for number, value in enumerate([*values, *members])}

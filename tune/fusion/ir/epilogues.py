@@ -6,43 +6,33 @@ from collections.abc import Callable, Container, Iterable
 
 import numpy as np
 
+from fusetune.core.scalars import SCALARS, Kind
 from fusetune.core.workload import ANCHOR, Step
 from fusetune.fusion.ir.graph import Graph
-from fusetune.fusion.ir.quantizers import QUANTIZERS, is_in_code
+from fusetune.fusion.ir.quantizers import is_in_code
 from fusetune.operators import calls
 from fusetune.operators.calls import Call, Expr, Var, dtype_of, is_scalar, op_name
-
-_ARITHMETIC = frozenset(
-    {"add", "subtract", "multiply", "divide", "power", "negative", "maximum", "minimum", "clip"}
-    | {"abs", "square", "sqrt", "rsqrt", "exp", "log", "erf"}
-    | {"relu", "leakyrelu", "tanh", "sigmoid", "silu", "gelu", "gelu_tanh"}
-)
-_COMPARISONS = frozenset({"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"})
-_LOGIC = frozenset(
-    {"logical_and", "logical_or", "logical_not", "bitwise_and", "bitwise_or", "bitwise_not"}
-)
-OPERATORS = _ARITHMETIC | _COMPARISONS | _LOGIC | {"isnan", "where", "astype", *QUANTIZERS}
 
 _EXACT_INTEGERS = 2**24
 """Steps compute in float32, with 0 and 1 for truth. It holds the integers below this."""
 
 
 def is_elementwise(call: Call) -> bool:
-    if (op := op_name(call)) not in OPERATORS:
+    if (scalar := SCALARS.get(str(op_name(call)))) is None:
         return False
     tensors = list(calls.operands(call))
     if all(map(is_scalar, tensors)) or 0 in calls.shape_of(call):
         return False
     read, result = [dtype_of(each) for each in tensors], dtype_of(call)
-    if op in QUANTIZERS:
+    if scalar.kind is Kind.QUANTIZER:
         return not any(map(calls.shape_of, tensors[1:])) and "float32" in (read[0], result)
-    if op == "astype":
+    if scalar.kind is Kind.CAST:
         return result in ("float32", "bool") and read[0] != "float64"
-    if op == "where":
+    if scalar.kind is Kind.CHOICE:
         return read == ["bool", "float32", "float32"]
-    if op in _COMPARISONS and "int" in read[0]:
+    if scalar.kind is Kind.COMPARISON and "int" in read[0]:
         return any(is_scalar(t) and abs(calls.scalar_value(t)) < _EXACT_INTEGERS for t in tensors)
-    return set(read) == {"bool" if op in _LOGIC else "float32"}
+    return set(read) == {"bool" if scalar.kind is Kind.LOGIC else "float32"}
 
 
 def compares(call: Call, computed: Container[Var]) -> bool:

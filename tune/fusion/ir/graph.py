@@ -18,6 +18,7 @@ from fusetune.core.quantization import Quantized
 from fusetune.core.region import current
 from fusetune.fusion.ir.fused import Refusal
 from fusetune.fusion.ir.names import Named
+from fusetune.fusion.ir.reasons import Cause
 from fusetune.operators.calls import (
     Expr,
     Var,
@@ -129,8 +130,12 @@ class Graph:
                 if reader is None or reader not in members:
                     name = op_name(self.bindings[var])
                     if reader is None:
-                        return f"the result of {name} is also an output of the model"
-                    return f"the result of {name} is also read by {op_name(self.bindings[reader])}"
+                        return Cause.IS_OUTPUT(
+                            f"the result of {name} is also an output of the model"
+                        )
+                    return Cause.OTHER_READER(
+                        f"the result of {name} is also read by {op_name(self.bindings[reader])}"
+                    )
         return None
 
     def to_module(self) -> tvm.IRModule:

@@ -29,6 +29,7 @@ from fusetune.fusion.ir.fused import FusedFunction, FusedGraph, Refusal, Result,
 from fusetune.fusion.ir.graph import Graph
 from fusetune.fusion.ir.pairs import pairing_step
 from fusetune.fusion.ir.quantizers import QUANTIZERS, is_in_code
+from fusetune.fusion.ir.reasons import Cause
 from fusetune.fusion.kernels.place_concats import ConcatPlan
 from fusetune.fusion.kernels.storage import Place, Storage, accesses
 from fusetune.fusion.options import FusionOptions
@@ -109,7 +110,9 @@ def _results(graph: Graph, storage: Storage) -> tuple[Result, ...]:
         if 0 in shape:
             place = storage.row_major(value)
         elif place.buffer not in available or place.view.merge(len(shape)) != whole:
-            reason = "each output of the model needs a row-major buffer that nothing else shares"
+            reason = Cause.SHARED_OUTPUT(
+                "each output of the model needs a row-major buffer that nothing else shares"
+            )
             storage.refusals.append(Refusal("write-maps", place.ops or ("copy",), reason))
             place = storage.copy(value)
         available.discard(place.buffer)

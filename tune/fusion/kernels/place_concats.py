@@ -10,6 +10,7 @@ from fusetune.fusion.grouping.group import Group
 from fusetune.fusion.ir.concats import concat_axis, is_concat, pieces_of
 from fusetune.fusion.ir.fused import Refusal
 from fusetune.fusion.ir.graph import Graph
+from fusetune.fusion.ir.reasons import Cause
 from fusetune.fusion.kernels.storage import Place, Storage
 from fusetune.operators import calls
 from fusetune.operators.calls import Call, Expr, Var, shape_of
@@ -90,7 +91,7 @@ class ConcatPlan:
     def _claim(self, value: Expr, place: Place) -> str | None:
         """Have `value` written straight to `place`, or else say why it has to be copied."""
         graph, view = self._graph, place.view
-        unmappable = "no strided map leads from one of its inputs to its place"
+        unmappable = Cause.NO_MAP("no strided map leads from one of its inputs to its place")
         while value not in self._grouped and is_reordering(graph.producer(value)):
             if (undone := undo_reordering(graph.bindings[value], view)) is None:
                 return unmappable
@@ -110,7 +111,9 @@ class ConcatPlan:
         elif value in graph.bindings:
             return "one of its inputs is only a part of what some kernel writes"
         else:
-            return "one of its inputs is a constant or the caller's own, which is never written to"
+            return Cause.UNWRITABLE_INPUT(
+                "one of its inputs is a constant or the caller's own, which is never written to"
+            )
         self.homes[value].append(place)
         return None
 

@@ -17,6 +17,7 @@ from fusetune.core.view import View
 from fusetune.core.workload import Workload
 from fusetune.fusion.ir.fused import Access, FusedFunction, KernelCall, Refusal, Unfused
 from fusetune.fusion.ir.graph import Graph
+from fusetune.fusion.ir.reasons import Cause
 from fusetune.operators import calls
 from fusetune.operators.calls import Expr
 
@@ -73,7 +74,9 @@ class Storage:
         """Return where `value` is, and its adapted map. It is copied if its layout will not do."""
         place = self.find(value)
         if (view := adapt(place.view)) is None:
-            reason = "no strided map of the kind that the reader needs shows the value as it lies"
+            reason = Cause.NO_MAP(
+                "no strided map of the kind that the reader needs shows the value as it lies"
+            )
             self.refusals.append(Refusal("read-maps", (*place.ops, *reader), reason))
             place = self.places[value] = self.copy(value)
             view = adapt(place.view)

@@ -23,6 +23,7 @@ from fusetune.core.quantization import Quantization
 from fusetune.core.view import Shape, View
 from fusetune.core.workload import ANCHOR, Step, Workload
 from fusetune.fusion.ir.fused import FusedFunction, FusedGraph, KernelCall, Refusal
+from fusetune.fusion.ir.reasons import Cause
 
 _WEIGHTS = 1
 """Their position among a kernel's inputs. The extras follow them."""
@@ -52,7 +53,7 @@ def store_int8(graph: FusedGraph, asked: Quantization | None) -> FusedGraph:
                 for each in [weights, *(_biases(graph, call, axes[1]) if biases else ())]:
                     call, function = store.with_integers(call, function, each, axes[1])
             elif asked:
-                reason = (
+                reason = Cause.COMPUTED_WEIGHTS(
                     "its weights are computed, or shared with a layer that rounds them otherwise"
                 )
                 refusals.append(Refusal("quantize", call.ops, reason))

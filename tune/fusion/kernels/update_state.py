@@ -14,6 +14,7 @@ from fusetune.core.operand import Operand
 from fusetune.core.state import State
 from fusetune.core.view import View
 from fusetune.fusion.ir.fused import FusedGraph, KernelCall, Refusal, Result
+from fusetune.fusion.ir.reasons import Cause
 from fusetune.fusion.kernels.copies import copying
 
 
@@ -58,7 +59,9 @@ def _with_last_copy(graph: FusedGraph, result: Result, buffer: int, name: str) -
     )
     dtype, size = next(each.dtype for n, each in outputs if n == result.buffer), prod(result.shape)
     copy = copying(Operand(dtype, size, View.dense([size])))
-    reason = f"the old values of {name!r} are still read while its new ones are written"
+    reason = Cause.OLD_STATE(
+        f"the old values of {name!r} are still read while its new ones are written"
+    )
     return replace(
         graph,
         functions={copy.workload: copy, **graph.functions},

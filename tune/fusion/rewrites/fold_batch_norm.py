@@ -10,6 +10,7 @@ from tvm import relax
 
 from fusetune.core.arrays import Array
 from fusetune.fusion.ir.graph import Graph, Rewriter, rewrite
+from fusetune.fusion.ir.reasons import Cause
 from fusetune.operators.calls import (
     Expr,
     Var,
@@ -55,7 +56,7 @@ def _rule(into_weights: bool, rewriter: Rewriter, var: Var, item: Expr) -> Expr 
     shifted_by = list(norm.args[1:])
     if weights is None:
         if into_weights:
-            reason = (
+            reason = Cause.LATE_NORM(
                 "a norm folds only into constant weights right before it, whose result nothing "
                 "else reads; folded into the layer after it, its shift would miss the padding"
             )

@@ -6,6 +6,7 @@ from tvm import relax
 
 from fusetune.fusion.ir.anchors import recognize
 from fusetune.fusion.ir.graph import Graph, Rewriter, rewrite
+from fusetune.fusion.ir.reasons import Cause
 from fusetune.operators.calls import Expr, Var, op_name
 from fusetune.tir.sizes import has_known_shape
 
@@ -28,9 +29,11 @@ def _rule(rewriter: Rewriter, var: Var, call: Expr) -> Expr | None:
     widths = [widths[2 * axis + side] for axis in order for side in (0, 1)] if order else widths
     is_zeros = pad.attrs.pad_mode == "constant" and float(pad.attrs.pad_value) == 0
     if not anchor.family.is_product:
-        reason = "a pool's own padding is left out of its maximum or its count, and a pad's is not"
+        reason = Cause.POOL_PADDING(
+            "a pool's own padding is left out of its maximum or its count, and a pad's is not"
+        )
     elif not is_zeros or any(widths[:4]) or min(widths) < 0:
-        reason = "a convolution pads only its spatial axes, and only with zeros"
+        reason = Cause.CONV_PADDING("a convolution pads only its spatial axes, and only with zeros")
     else:
         # A pad lists both sides of each axis, and a convolution all that come before first.
         attrs, added = call.attrs, widths[4::2] + widths[5::2]

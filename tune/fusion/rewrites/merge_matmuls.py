@@ -14,6 +14,7 @@ from fusetune.core.quantization import Quantized
 from fusetune.fusion.ir.epilogues import is_elementwise, to_step
 from fusetune.fusion.ir.fused import Refusal
 from fusetune.fusion.ir.graph import Graph, Rewriter, rewrite
+from fusetune.fusion.ir.reasons import Cause
 from fusetune.operators import calls
 from fusetune.operators.calls import Expr, Var, is_constant, op_name, shape_of, value_of
 from fusetune.operators.views import is_reordering
@@ -69,7 +70,7 @@ def _mergeable(graph: Graph, products: Sequence[Var], refusals: list[Refusal]) -
     for var in products:
         weights = graph.bindings[var].args[1]
         if not graph.is_weights(weights) or 0 in shape_of(var):
-            variable = "its weights are not one constant matrix"
+            variable = Cause.VARIABLE_WEIGHTS("its weights are not one constant matrix")
             refusals.append(Refusal("horizontal", graph.sources[var], variable))
         elif layers and _form(graph, weights) != _form(graph, layers[0].weights):
             unlike = "its weights are stored in another form than those of its siblings"
@@ -138,7 +139,9 @@ def _loss(graph: Graph, value: Var) -> str | None:
     """Say which fusion a layer would give up, if its result became a slice of a wider one."""
     for _ in range(_MOST_STEPS):
         if None in graph.consumers[value]:
-            return "its result is an output of the model, which a slice would have to be copied to"
+            return Cause.IS_OUTPUT(
+                "its result is an output of the model, which a slice would have to be copied to"
+            )
         if (reader := graph.sole_consumer(value)) is None:
             break
         call = graph.bindings[reader]

@@ -18,6 +18,7 @@ from fusetune.core.families.integer import in_integers
 from fusetune.core.quantization import in_bytes
 from fusetune.fusion.ir.graph import Graph, Rewriter, rewrite
 from fusetune.fusion.ir.layers import Layer
+from fusetune.fusion.ir.reasons import Cause
 from fusetune.operators import calls
 from fusetune.operators.calls import Call, Expr, Var, dtype_of, is_constant, op_name, shape_of
 from fusetune.operators.family_references import stating
@@ -52,7 +53,9 @@ def _rule(rewriter: Rewriter, var: Var, call: Call) -> Expr | None:
     found = in_bytes(stated.integers, layer.axis) if stated else None
     if left is None or stated is None or found is None:
         if left:
-            reason = "its weights are not integers of 8 bits, with one scale for each channel"
+            reason = Cause.WIDE_WEIGHTS(
+                "its weights are not integers of 8 bits, with one scale for each channel"
+            )
             rewriter.refuse("integers", graph.sources[var], reason)
         return None
     result, scales = _emit(rewriter, var, layer, left, found, True), stated.scales

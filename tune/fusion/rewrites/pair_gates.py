@@ -14,6 +14,7 @@ import numpy as np
 from fusetune.fusion.ir.epilogues import compares, is_elementwise
 from fusetune.fusion.ir.graph import Graph, Rewriter, rewrite
 from fusetune.fusion.ir.pairs import half_of, is_read_in_pairs, side_of
+from fusetune.fusion.ir.reasons import Cause
 from fusetune.fusion.rewrites.linear_layers import linear_layers
 from fusetune.operators.calls import Expr, Var, is_constant, op_name, shape_of
 
@@ -59,7 +60,7 @@ def _until_joined(graph: Graph, halves: tuple[Var, ...]) -> tuple[list[Var], str
             return members[2:], None
     live = (var for var in members if graph.escape([var], members))
     names = " and ".join(str(op_name(graph.bindings[var])) for var in live)
-    return members[2:], f"the results of {names} are each needed elsewhere"
+    return members[2:], Cause.GATE_IS_READ(f"the results of {names} are each needed elsewhere")
 
 
 def _can_follow(graph: Graph, step: Var, members: list[Var]) -> bool:

@@ -24,6 +24,7 @@ from fusetune.core.view import View
 from fusetune.fusion.ir.fused import Refusal
 from fusetune.fusion.ir.graph import Graph, Rewriter, rewrite
 from fusetune.fusion.ir.pairs import half_columns, half_of
+from fusetune.fusion.ir.reasons import Cause
 from fusetune.fusion.rewrites.find_rotations import Rotation, Views, find_rotation
 from fusetune.fusion.rewrites.linear_layers import Linear, linear_layers
 from fusetune.operators import calls
@@ -176,7 +177,7 @@ def _objection(graph: Graph, views: Views, rotations: Sequence[Rotation]) -> str
             continue
         is_needed = any(r not in members and r not in views for r in graph.consumers[var])
         if np.max(turned + (is_needed and _columns(view, columns))) > 1:
-            return "the queries or keys are also read before they are turned"
+            return Cause.READ_UNTURNED("the queries or keys are also read before they are turned")
     return None
 
 

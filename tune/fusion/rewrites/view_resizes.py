@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from fusetune.core.size import exact_quotient
 from fusetune.fusion.ir.graph import Graph, Rewriter, rewrite
+from fusetune.fusion.ir.reasons import Cause
 from fusetune.operators import calls
 from fusetune.operators.calls import Expr, Var, dtype_of, op_name, shape_of
 from fusetune.tir.sizes import has_known_shape
@@ -27,7 +28,9 @@ def _rule(rewriter: Rewriter, var: Var, call: Expr) -> Expr | None:
     is_repeating = attrs.method == "nearest_neighbor" and attrs.rounding_method in roundings
     is_whole = all(old and isinstance(exact_quotient(new, old), int) for old, new in pairs)
     if not is_repeating or not is_whole or dtype_of(image) != dtype_of(var):
-        reason = "only a nearest-neighbour resize by whole factors can be a read map"
+        reason = Cause.INTERPOLATES(
+            "only a nearest-neighbour resize by whole factors can be a read map"
+        )
         rewriter.refuse("resize", [str(op)], reason)
         return None
     spread = rewriter.emit(calls.reshaped(image, [n for old, _ in pairs for n in (old, 1)]))

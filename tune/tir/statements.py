@@ -1,12 +1,14 @@
-"""The TIR statements that templates for every kind of device write.
+"""The TIR statements that templates for every kind of device, and the frontends' algorithms, write.
 
-An `Index` is an integer, a `Size` or a TIR expression.
+An `Index` is an integer, a `Size` or a TIR expression. It has 64 bits, or 32 inside a GPU's launch.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from math import prod
 from typing import Any
 
 from tvm import tirx
@@ -21,9 +23,25 @@ Buffer = Any
 Loop = Callable[[Index], AbstractContextManager[Index]]
 """Writes a loop of so many steps, and gives the step."""
 
+_IN_LAUNCH = ContextVar("whether a GPU's thread runs what is being written", default=False)
+
 
 def ceil_div(a: int, b: int) -> int:
     return (a + b - 1) // b
+
+
+@contextmanager
+def in_launch() -> Iterator[None]:
+    token = _IN_LAUNCH.set(True)
+    try:
+        yield
+    finally:
+        _IN_LAUNCH.reset(token)
+
+
+def integer(value: Index) -> Expr:
+    dtype = "int32" if _IN_LAUNCH.get() else "int64"
+    return tirx.IntImm(dtype, value) if isinstance(value, int) else live(value)
 
 
 def wide(value: Index) -> Expr:
@@ -56,6 +74,37 @@ def unravel(index: Index, extents: Sequence[int]) -> list[Index]:
 
 
 @contextmanager
+def serial(start: Index, stop: Index | None = None) -> Iterator[Index]:
+    if stop is None:
+        start, stop = 0, start
+    with tir.serial(integer(start), integer(stop)) as index:
+        yield index
+
+
+@contextmanager
+def unrolled(extent: int) -> Iterator[Index]:
+    # A GPU's loops are left for NVRTC to unroll, so even one of a single step would be printed.
+    if extent == 1 and _IN_LAUNCH.get():
+        yield 0
+        return
+    with tir.unroll(integer(0), integer(extent)) as index:
+        yield index
+
+
+@contextmanager
+def parallel(*extents: int) -> Iterator[list[Index]]:
+    """Loop over a grid. Each of a CPU's threads takes one contiguous, equal run of it."""
+    with tir.parallel(integer(0), integer(prod(extents))) as task:
+        yield unravel(task, extents)
+
+
+@contextmanager
+def while_(condition: Expr) -> Iterator[None]:
+    with tir.While(condition):
+        yield
+
+
+@contextmanager
 def when(condition: Expr) -> Iterator[None]:
     with tir.If(condition), tir.Then():
         yield
@@ -68,6 +117,15 @@ def branches(condition: Expr) -> Iterator[bool]:
             yield True
         with tir.Else():
             yield False
+
+
+def registers(size: int, dtype: str = "float32") -> Buffer:
+    """Allocate a small array, which stays in registers if only constants index it."""
+    if _IN_LAUNCH.get():
+        return tir.alloc_buffer([size], dtype, scope="local", layout=None)
+    # Without the annotation TVM takes even a "local" buffer from its workspace pool.
+    on_stack = {"disable_lower_builtin": True}
+    return tir.alloc_buffer([integer(size)], dtype, layout=None, annotations=on_stack)
 
 
 def parameter(size: int, dtype: str = "float32") -> Buffer:

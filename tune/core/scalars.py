@@ -1,0 +1,145 @@
+"""The scalar operators of epilogues and prologues: what each reads, costs and computes.
+
+All compute in float32, with 1 and 0 for truth. Only `quantize` turns a NaN into a number.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+Value = Any
+Function = Callable[..., Value]
+_CHEAP_STEPS = 4
+
+
+class Kind(Enum):
+    ARITHMETIC = auto()
+    """From floats to a float, in a few instructions."""
+    TRANSCENDENTAL = auto()
+    """From floats to a float, by a long formula."""
+    COMPARISON = auto()
+    """From floats or integers to a truth value."""
+    LOGIC = auto()
+    """From truth values to a truth value."""
+    CHOICE = auto()
+    """From a truth value and two floats to one of those."""
+    CAST = auto()
+    QUANTIZER = auto()
+
+
+@dataclass(frozen=True)
+class Primitives:
+    """What a formula is written in, besides Python's operators."""
+
+    let: Function
+    """Names a value, so that reading it twice costs nothing."""
+    number: Callable[[float, Value], Value]
+    """Gives a constant with as many lanes as a value."""
+    select: Function
+    equal: Function
+    isnan: Function
+    maximum: Function
+    minimum: Function
+    either: Function
+    clamp: Function
+    abs: Function
+    round: Function
+    sqrt: Function
+    power: Function
+    exp: Function
+    log: Function
+    erf: Function
+    tanh: Function
+    normal_cdf: Function
+
+
+@dataclass(frozen=True)
+class Scalar:
+    kind: Kind
+    formula: Function
+    """It takes the `Primitives`, and then the step's arguments."""
+
+
+def _truth(p: Primitives, test: Value, like: Value) -> Value:
+    return p.select(test, p.number(1, like), p.number(0, like))
+
+
+def _sigmoid(p: Primitives, x: Value) -> Value:
+    return 1.0 / (1.0 + p.exp(-x))
+
+
+def _gelu_tanh(p: Primitives, x: Value) -> Value:
+    return x * _sigmoid(p, math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))
+
+
+def levels(p: Primitives, x: Value, scale: Value, zero: Value, low: Value, high: Value) -> Value:
+    """Return a quantiser's result less its zero point. A NaN becomes the least."""
+    steps, least, most = p.let(x / scale), p.let(low - zero), p.let(high - zero)
+    raised = p.let(p.select(least < steps, steps, least))
+    return p.round(p.select(raised < most, raised, most))
+
+
+_FORMULAS: dict[Kind, dict[str, Function]] = {
+    Kind.ARITHMETIC: {
+        "add": lambda p, a, b: a + b,
+        "subtract": lambda p, a, b: a - b,
+        "multiply": lambda p, a, b: a * b,
+        "divide": lambda p, a, b: a / b,
+        "negative": lambda p, x: -x,
+        "maximum": lambda p, a, b: p.maximum(a, b),
+        "minimum": lambda p, a, b: p.minimum(a, b),
+        "clip": lambda p, x, low, high: p.clamp(x, low, high),
+        "relu": lambda p, x: p.select(x < p.number(0, x), p.number(0, x), x),
+        "leakyrelu": lambda p, x, slope: p.select(x < p.number(0, x), x * slope, x),
+        "abs": lambda p, x: p.abs(x),
+        "square": lambda p, x: x * x,
+        "sqrt": lambda p, x: p.sqrt(x),
+        "rsqrt": lambda p, x: 1.0 / p.sqrt(x),
+    },
+    Kind.TRANSCENDENTAL: {
+        "power": lambda p, a, b: p.power(a, b),
+        "exp": lambda p, x: p.exp(x),
+        "log": lambda p, x: p.log(x),
+        "erf": lambda p, x: p.erf(x),
+        "tanh": lambda p, x: p.tanh(x),
+        "sigmoid": _sigmoid,
+        "silu": lambda p, x: x * _sigmoid(p, x),
+        "gelu": lambda p, x: x * p.normal_cdf(x),
+        "gelu_tanh": _gelu_tanh,
+    },
+    Kind.COMPARISON: {
+        "equal": lambda p, a, b: _truth(p, p.equal(a, b), a),
+        # TVM's own is false for a NaN.
+        "not_equal": lambda p, a, b: 1.0 - _truth(p, p.equal(a, b), a),
+        "less": lambda p, a, b: _truth(p, a < b, a),
+        "less_equal": lambda p, a, b: _truth(p, a <= b, a),
+        "greater": lambda p, a, b: _truth(p, a > b, a),
+        "greater_equal": lambda p, a, b: _truth(p, a >= b, a),
+        "isnan": lambda p, x: _truth(p, p.isnan(x), x),
+    },
+    Kind.LOGIC: {
+        **dict.fromkeys(["logical_and", "bitwise_and"], lambda p, a, b: a * b),
+        **dict.fromkeys(["logical_or", "bitwise_or"], lambda p, a, b: p.either(a, b)),
+        **dict.fromkeys(["logical_not", "bitwise_not"], lambda p, x: 1.0 - x),
+    },
+    Kind.CHOICE: {"where": lambda p, test, a, b: p.select(test > p.number(0, a), a, b)},
+    Kind.CAST: {"astype": lambda p, x: x},
+    Kind.QUANTIZER: {
+        # Spelled so, a zero point of 0 costs nothing.
+        "quantize": lambda p, x, scale, zero, *ends: (
+            levels(p, x, scale, zero, *ends) - (0.0 - zero)
+        ),
+        "dequantize": lambda p, x, scale, zero: (x - zero) * scale,
+    },
+}
+SCALARS = {name: Scalar(kind, f) for kind, own in _FORMULAS.items() for name, f in own.items()}
+"""By the name that a step has in a workload, which is Relax's."""
+
+
+def is_cheap_epilogue(ops: Sequence[str]) -> bool:
+    """Tell whether these steps are only a few instructions for each element."""
+    return len(ops) <= _CHEAP_STEPS and _FORMULAS[Kind.TRANSCENDENTAL].keys().isdisjoint(ops)
