@@ -139,10 +139,12 @@ def fix_sizes(
         examples.update((each.name, hint.example) for hint in own if hint.example is not None)
     named = dict.fromkeys(n for each in inputs for n in each.shape or () if isinstance(n, str))
     if unused := [name for name in given.dims if name not in named]:
+        first = inputs[0].shape if inputs else None
+        shape = ",".join(map(str, [unused[0], *(first or ())[1:]]))
+        naming = f"name one, as in --input {declared[0].name if declared else 'x'}={shape}"
         raise UsageError(
             f"--dim {unused[0]}: no input has an axis of that name; "
-            + (f"the named ones are {list(named)}" if named else "name one")
-            + f", as in --input {declared[0].name if declared else 'x'}={unused[0]},3"
+            + (f"the named ones are {list(named)}" if named else naming)
         )
     ranges = tuple(each for each in given.dims.values() if isinstance(each, Range))
     lists = [(each.high,) if isinstance(each, Range) else each for each in given.dims.values()]

@@ -214,11 +214,11 @@ def main() -> int:
     parser.add_argument("--json", action="store_true", help="print each test's outcome instead")
     parser.add_argument("--range", choices=ENDS, help="make a range of one length of each test")
     parser.add_argument("--every", type=int, default=1, metavar="N", help="take every Nth test")
+    parser.add_argument("--start", type=int, default=0, metavar="N", help="skip the first N")
     options = parser.parse_args()
+    chosen = [*cases(options.operators)][options.start :: options.every]
     with ProcessPoolExecutor(physical_cores(), get_context("spawn")) as pool:
-        results = list(
-            pool.map(partial(run, end=options.range), [*cases(options.operators)][:: options.every])
-        )
+        results = list(pool.map(partial(run, end=options.range), chosen))
     if not (results := [each for each in results if each.outcome != "left out"]):
         parser.error(f"the onnx package has no such tests for {', '.join(options.operators)}")
     print(json.dumps(list(map(asdict, results)), indent=1) if options.json else table(results))

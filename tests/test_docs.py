@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ import torch
 from networks import Function, assert_close, fused, tasks_of
 
 import fusetune
+from fusetune.cli.main import make_parser
 from fusetune.core.device import GPU_ARCHITECTURES
 from fusetune.core.families import FAMILIES
 from fusetune.core.workload import Workload
@@ -108,6 +110,16 @@ def test_the_walk_through_runs():
     (line,) = Path("ir/19_form_kernels.jsonl").read_text().splitlines()
     assert json.loads(line)["workload"]["epilogue"] == ["add y x0", "relu t0"]
     assert Path("net.module.so").exists()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_commands_of_a_page_are_valid(page):
+    for line in "".join(examples(page, "sh")).splitlines():
+        command = re.sub(r".*python scripts/tune.py", "fusetune tune", line)
+        if command.startswith("fusetune "):
+            make_parser().parse_args(shlex.split(command, comments=True)[1:])
+        elif script := re.search(r"python ((scripts|tests)/\S+\.py)", line):
+            assert (ROOT / script[1]).exists()
 
 
 def test_the_bundle_example_runs():

@@ -53,7 +53,7 @@ def test_a_tuned_module_matches_float64(capsys, name, precision, tolerance):
 @pytest.mark.parametrize("ratios", [[0.9] * 9, [1.1] * 9])
 def test_dependent_launch_is_kept_only_if_it_wins(monkeypatch, capsys, ratios):
     if driver.local_gpu().capability < 90:
-        pytest.xfail("it needs sm_90")
+        pytest.skip("it needs sm_90")
     monkeypatch.setattr(tournament, "race_modules", lambda *_: Race.judge(ratios))
     options = ["--trials", "1", "-o", "net.so", "--json"]
     assert main(["tune", "gpu_models:scanning", "--target", "cuda", *options]) == 0
@@ -72,7 +72,7 @@ def test_dependent_launch_is_kept_only_if_it_wins(monkeypatch, capsys, ratios):
 @pytest.mark.slow
 def test_a_build_with_dependent_launch_that_fails_is_never_run_here(monkeypatch):
     if driver.local_gpu().capability < 90:
-        pytest.xfail("it needs sm_90")
+        pytest.skip("it needs sm_90")
     verify = verifier.Verifier.verify
 
     def refusing(self, draft):

@@ -104,7 +104,7 @@ def test_the_relinked_library_asks_for_the_runtime_of_cuda_12():
 @pytest.mark.gpu
 def test_a_tvm_that_has_started_on_too_new_a_runtime_is_told_what_to_install(monkeypatch):
     if driver.release() < 13000:
-        pytest.xfail("it needs a driver for CUDA 13")
+        pytest.skip("it needs a driver for CUDA 13")
     cuda_runtime()
     monkeypatch.setattr(driver, "release", lambda: 12080)
     with pytest.raises(fusetune.FusetuneError, match=r"driver 580 .* torch for CUDA 12"):

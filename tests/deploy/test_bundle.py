@@ -81,7 +81,7 @@ def test_the_example_runs_the_model_with_no_python(capsys, target):
 @pytest.mark.parametrize("is_released", [False, True])
 def test_from_c_a_run_is_one_graph_launch_and_format_1_still_runs(capsys, is_released):
     if driver.local_gpu().isa != "sm_90":
-        pytest.xfail("the stored modules are for sm_90")
+        pytest.skip("the stored modules are for sm_90")
     network, inputs = stored_network()
     if is_released:
         shutil.copy(FORMAT_1, "model.so")

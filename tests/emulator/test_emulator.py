@@ -5,6 +5,8 @@ import sys
 import pytest
 from emulator.emulated import HERE, emulate
 
+MAY_BE_SKIPPED = {"torch cannot use this GPU", "the driver is older than NVRTC"}
+
 
 @pytest.mark.parametrize(
     ("fault", "options", "complaints"),
@@ -25,8 +27,16 @@ def test_a_fault_in_a_template_is_caught(fault, options, complaints):
 @pytest.mark.parametrize("part", ["quick", pytest.param("rest", marks=pytest.mark.slow)])
 def test_the_gpu_tests_pass_on_the_emulator(tmp_path, part):
     tests = [sys.executable, "-m", "pytest", HERE.parent, "-m", "gpu", "--part", part]
-    options = ["-q", "--tb=short", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 'runs'}"]
+    options = [
+        "-q",
+        "-rfEs",
+        "--tb=short",
+        "-p",
+        "no:cacheprovider",
+        f"--basetemp={tmp_path / 'runs'}",
+    ]
     finished = emulate("--arch", "sm_90", *tests, *options)
     assert finished.returncode == 0, finished.stdout + finished.stderr
-    totals = finished.stdout.splitlines()[-1]
-    assert " passed" in totals and "skipped" not in totals
+    *lines, totals = finished.stdout.splitlines()
+    skipped = {line.partition(": ")[2] for line in lines if line.startswith("SKIPPED")}
+    assert " passed" in totals and skipped <= MAY_BE_SKIPPED

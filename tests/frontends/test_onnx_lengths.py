@@ -120,7 +120,6 @@ def test_a_live_axis_is_reshaped_joined_sliced_and_written(target):
     checked(parsed(lines, cases[0], FLOATS), *cases, target=target)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 def test_unique_entries_and_rows(target):
     lines = """

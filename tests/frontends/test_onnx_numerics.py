@@ -93,7 +93,6 @@ def test_spectrograms_folds_regions_and_determinants(target):
     checked(parsed(lines, inputs, weights), inputs, target=target)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 def test_a_deformable_convolution(target):
     line = """Y = DeformConv<group = 2, offset_group = 2, strides = [2, 1], dilations = [1, 2],

@@ -146,7 +146,6 @@ def test_the_forms_of_attention_in_optimised_models():
     checked(parsed(lines, inputs, WEIGHTS), inputs)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("new", "past", "lasts"), [(5, 0, [4, 4]), (1, 6, [6, 3]), (3, 2, [4])])
 def test_grouped_query_attention(new, past, lasts):
     lines = """

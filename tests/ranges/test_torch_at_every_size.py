@@ -37,7 +37,8 @@ def strided(rng):
     return rng.choice(
         [
             f"f.{pool}(f.pad(x, (1, 1)), {window}, {stride}, ceil_mode={ceil})",
-            f"f.conv1d(x.flatten(0, 1)[:, None], taps, None, {stride}, 1).view(2, x.shape[1], -1)",
+            f"f.conv1d(x.flatten(0, 1)[:, None], taps.to(x.dtype), None, {stride}, 1)"
+            ".view(2, x.shape[1], -1)",
         ]
     )
 

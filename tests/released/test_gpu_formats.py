@@ -34,7 +34,7 @@ def stored_network():
 @pytest.mark.parametrize("name", ["module-1-cuda.bin", "module-2-cuda.bin"])
 def test_the_module_computes_and_checks_its_indices(name):
     if driver.local_gpu().isa != "sm_90":
-        pytest.xfail("they are for sm_90")
+        pytest.skip("they are for sm_90")
     (network, inputs), module = stored_network(), fusetune.load(HERE / name)
     ids, shift = (each.numpy() for each in inputs)
 

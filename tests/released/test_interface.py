@@ -1,9 +1,10 @@
-"""What programs may rely on. Lines are added to interface.txt, and never changed or removed."""
+"""What the user docs show. A line leaves interface.txt only with a step in CHANGELOG.md."""
 
 import argparse
 import dataclasses
 import inspect
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,10 @@ from fusetune.cli.main import main, make_parser
 from fusetune.runtime.module import Instance
 
 PINNED = Path(__file__).with_name("interface.txt")
+DOCS = Path(__file__).parents[2] / "docs"
+FOR_CONTRIBUTORS = ("architecture", "templates", "walk-through")
+PAGES = "".join(each.read_text() for each in DOCS.glob("*.md") if each.stem not in FOR_CONTRIBUTORS)
+SHOWN = {word for code in re.findall(r"`+([^`]+)`+", PAGES) for word in re.findall(r"\w+", code)}
 
 
 def signature(name, function):
@@ -89,8 +94,15 @@ def summaries(capsys):
     yield from fields("Module.variants", fusetune.load("net.module.so").variants)
 
 
+def is_shown(line):
+    """Every argument and flag counts. A field or a key does if the user docs name it."""
+    is_field = " gives " in line or "[]." in line
+    return not is_field or re.findall(r"\w+", line)[-1] in SHOWN
+
+
 def test_the_public_interface_is_the_pinned_one(capsys):
     today = {*python_interface(), *flags("fusetune", make_parser()), *summaries(capsys)}
     pinned = set(PINNED.read_text().splitlines())
     assert not pinned - today, "programs rely on these"
-    assert not today - pinned, "pin these too:\n" + "\n".join(sorted(today - pinned))
+    new = sorted(filter(is_shown, today - pinned))
+    assert not new, "pin these too:\n" + "\n".join(new)

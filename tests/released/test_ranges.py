@@ -45,5 +45,5 @@ def test_the_cpu_module_takes_any_size_in_its_ranges():
 @pytest.mark.gpu
 def test_the_gpu_module_takes_any_size_in_its_ranges():
     if driver.local_gpu().isa != "sm_90":
-        pytest.xfail("it is for sm_90")
+        pytest.skip("it is for sm_90")
     check("module-2-ranges-cuda.bin")

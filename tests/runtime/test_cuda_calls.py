@@ -89,7 +89,7 @@ def computed_lookup(folders):
 @pytest.fixture
 def format_1():
     if driver.local_gpu().isa != "sm_90":
-        pytest.xfail("it is for sm_90")
+        pytest.skip("it is for sm_90")
     return Subject(FORMAT_1, stored_network()[0], lambda s: np.split(draw_ids(s)[0], [5]))
 
 

@@ -55,7 +55,7 @@ def test_arrays_on_the_gpu_stay_there_and_follow_their_streams():
 
 def test_torch_tensors_are_read_in_stream_order():
     if not torch.cuda.is_available():
-        pytest.xfail("torch cannot use this GPU")
+        pytest.skip("torch cannot use this GPU")
     (network, module), stream = two_layers(), torch.cuda.Stream()
     x, y = torch.zeros(24, 16, device="cuda"), torch.randn(9, device="cuda")
     torch.cuda.synchronize()
@@ -70,7 +70,7 @@ def test_torch_tensors_are_read_in_stream_order():
 
 def test_torch_captures_a_call_and_owns_its_outputs():
     if not torch.cuda.is_available():
-        pytest.xfail("torch cannot use this GPU")
+        pytest.skip("torch cannot use this GPU")
     (network, module), graph = two_layers(), torch.cuda.CUDAGraph()
     x, y = torch.randn(16, 24, device="cuda"), torch.randn(8, device="cuda")
     before = torch.cuda.memory_allocated()
@@ -139,6 +139,6 @@ def test_a_module_built_with_no_driver_runs_on_a_newer_gpu(monkeypatch):
             with pytest.raises(fusetune.FusetuneError, match=r"PTX of CUDA 13\.\d+ .* too new for"):
                 fusetune.load("old.so")
     if driver.release() < toolchain().release:
-        pytest.xfail("the driver is older than NVRTC")
+        pytest.skip("the driver is older than NVRTC")
     network, (x,) = gpu_models.transformer()
     assert_close(fusetune.load("old.so")(x).numpy(), expected(network, x), 3e-3)
