@@ -202,11 +202,13 @@ class Manifest:
     state: tuple[TensorSpec, ...] = ()
     """What each instance keeps from one call to the next. All variants share it."""
     decoder: Decoder | None = None
+    launcher: bool = False
+    """Every module has one, but older manifests do not say whether theirs has."""
 
     @property
-    def needs_launcher(self) -> bool:
-        """Whether only the module's own launcher can run it, and not TVM's machine."""
-        return bool(self.state) or any(each.whole.ranges for each in self.variants)
+    def has_cpu_launcher(self) -> bool:
+        """An older module for a CPU has one only where TVM's machine could not run it."""
+        return self.launcher or bool(self.state) or any(each.whole.ranges for each in self.variants)
 
 
 def format_for(variants: Sequence[Variant]) -> int:

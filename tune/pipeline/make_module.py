@@ -65,7 +65,11 @@ def make_module(
     _require_same_outputs(variants)
     manifest = Manifest(variants, backend.device, versions(), backend.ptx_release, dependent_launch)
     manifest = replace(
-        manifest, format=format_for(variants), state=_state(graphs), decoder=models[0].decoder
+        manifest,
+        format=format_for(variants),
+        state=_state(graphs),
+        decoder=models[0].decoder,
+        launcher=True,
     )
     with scratch_folder() as sources:
         path = sources / "module.so"

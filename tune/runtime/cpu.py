@@ -12,72 +12,23 @@ from math import prod
 from typing import Any, BinaryIO
 
 import numpy as np
-import tvm_ffi
 
-from fusetune.core.arrays import Array, aligned_empty, is_aligned, stored_dtype
+from fusetune.core.arrays import Array, aligned_empty, stored_dtype
 from fusetune.core.errors import FusetuneError
 from fusetune.core.signature import TensorSpec
 from fusetune.formats.manifest import Manifest, Variant
+from fusetune.runtime.cpu_machine import MachineExecutor
 from fusetune.runtime.cpu_state import CpuState
-from fusetune.runtime.inputs import checked, host_array, lendable
-from fusetune.runtime.library import launcher_function, observe_machine, open_library, start_machine
+from fusetune.runtime.inputs import lendable
+from fusetune.runtime.library import launcher_function, open_library
 from fusetune.runtime.threads import use_threads
 
 _LARGEST_COPIED_BYTES = 1 << 15
-"""Up to here, copying an input is quicker than lending it to TVM."""
+"""Up to here, the launcher copies an output more quickly than NumPy aligns one."""
 _LEAST_KEPT_BYTES, _MOST_SLACK = 1 << 20, 8
 """Smaller outputs come from malloc's own pages. None holds over 8 times the memory it needs."""
 
 _loading = threading.RLock()
-
-
-class _Slot:
-    """Passes one input on, through a buffer of its own where a kernel cannot read it in place."""
-
-    def __init__(self, spec: TensorSpec) -> None:
-        self._spec, self.largest_copied = spec, _LARGEST_COPIED_BYTES
-
-    @cached_property
-    def _buffer(self) -> tuple[Array, Any]:
-        array = aligned_empty(self._spec.shape, stored_dtype(self._spec.dtype))
-        return array, tvm_ffi.from_dlpack(array)
-
-    def tensor(self, value: Any) -> Any:
-        array = host_array(self._spec, value)
-        if array.nbytes > self.largest_copied and is_aligned(array):
-            return tvm_ffi.from_dlpack(array)
-        buffer, tensor = self._buffer
-        buffer[...] = array
-        return tensor
-
-
-class CpuExecutor(threading.local):
-    """Each calling thread gets a machine and buffers of its own. They share the weights."""
-
-    def __init__(self, library: Any, variants: Sequence[Variant], threads: int) -> None:
-        self._threads = threads
-        self._machine = start_machine(library, (tvm_ffi.DLDeviceType.kDLCPU, 0))
-        self._entries = [
-            (self._machine[each.function], list(map(_Slot, each.inputs))) for each in variants
-        ]
-
-    def synchronize(self) -> None:
-        """A CPU's kernel has ended when its call returns."""
-
-    def read_margins(self) -> None:
-        for slot in (each for _, slots in self._entries for each in slots):
-            slot.largest_copied = 0
-
-    def instrument(self, hook: Callable[..., None]) -> None:
-        observe_machine(self._machine, hook)
-
-    def run(self, number: int, variant: Variant, values: Sequence[Any]) -> list[Any]:
-        function, slots = self._entries[number]
-        use_threads(self._threads)
-        # Unpacking an iterator would leave a spare tuple with Python on each of 2,000 calls.
-        tensors = list(map(_Slot.tensor, slots, values))
-        results = function(*tensors)
-        return checked(variant, list(map(np.from_dlpack, results)))
 
 
 class _Session:
@@ -105,9 +56,10 @@ class _Output:
         self._spare = deque[Array](maxlen=1)
 
     def new(self, spec: TensorSpec) -> Array:
-        dtype = np.dtype(stored_dtype(spec.dtype))
-        count = prod(spec.shape)
-        if (size := count * dtype.itemsize) < _LEAST_KEPT_BYTES:
+        dtype, count = np.dtype(stored_dtype(spec.dtype)), prod(spec.shape)
+        if (size := count * dtype.itemsize) <= _LARGEST_COPIED_BYTES:
+            return np.empty(spec.shape, dtype)
+        if size < _LEAST_KEPT_BYTES:
             return aligned_empty(spec.shape, dtype)
         fits = self._spare and size <= len(self._spare[0]) <= size * _MOST_SLACK
         block = self._spare.pop() if fits else None
@@ -180,9 +132,9 @@ class _LauncherPerThread(_LauncherExecutor, threading.local):
 
 def start_executor(
     file: BinaryIO, manifest: Manifest, threads: int
-) -> CpuExecutor | _LauncherExecutor:
+) -> MachineExecutor | _LauncherExecutor:
     with _loading:
         library = open_library(file)
-    if manifest.needs_launcher:
+    if manifest.has_cpu_launcher:
         return _LauncherPerThread(library, manifest, threads)
-    return CpuExecutor(library, manifest.variants, threads)
+    return MachineExecutor(library, manifest.variants, threads)

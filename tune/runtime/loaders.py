@@ -127,7 +127,7 @@ class CpuLoader(Loader[Cpu]):
         return start_executor(file, manifest, threads)
 
     def program_needs(self, manifest: Manifest) -> ProgramNeeds:
-        return ProgramNeeds("kDLCPU", (), self.device.flags, manifest.needs_launcher)
+        return ProgramNeeds("kDLCPU", (), self.device.flags, manifest.has_cpu_launcher)
 
 
 class CudaLoader(Loader[Gpu]):

@@ -128,12 +128,10 @@ class CpuBackend(CpuLoader, Backend[Cpu]):
 
     def write_sources(self, plans: Sequence[Plan], weights: Weights, folder: Path) -> list[Path]:
         assert isinstance(weights, MappedWeights)
-        sources, objects = weights.write_sources(), sorted(folder.glob("*.o"))
-        if all(plan.variant.function for plan in plans):
-            return [*sources, *objects]
+        weights.write_source()
         copy_sources(__package__, ["launcher.c"], folder)
         write_tables(plans, weights.count, folder, c_text.macros({"ALIGNMENT": ALIGNMENT}))
-        return [folder / "launcher.c", *objects]
+        return [folder / "launcher.c", *sorted(folder.glob("*.o"))]
 
     def link(self, module: Any, path: Path, sources: Sequence[Path] = ()) -> None:
         link(module, find_linker(self.host_triple), path, sources, ["-O1"])

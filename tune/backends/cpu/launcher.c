@@ -1,4 +1,4 @@
-/* The functions through which Python and C programs run a CPU module that has ranges or state.
+/* The functions through which Python and C programs run a CPU module.
  *
  * docs/deployment.md gives their contracts, which are those of a GPU's launcher. Stored modules
  * hold this code, so their arguments can change only with a new module format.

@@ -60,12 +60,9 @@ class MappedWeights(Weights):
     def _stored(self, number: int, size: int) -> Array:
         return np.fromfile(self.folder / _DATA, np.uint8, size, offset=self._offsets[number])
 
-    def write_sources(self) -> list[Path]:
-        """Return the C files that the library must be linked with."""
-        if not self._tensors:
-            return []
+    def write_source(self) -> None:
+        """Write the C file that launcher.c includes, if there are any weights."""
         path, tensors = self.folder / "weights.c", "\n".join(self._tensors)
         path.write_text(
             _SOURCE.format(alignment=ALIGNMENT, data=_DATA, tensors=tensors, function=_FUNCTION)
         )
-        return [path]
