@@ -7,9 +7,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from itertools import accumulate
 from math import prod
 from typing import Any
 
+import tvm
 from tvm import tirx
 from tvm.tirx.script import builder as tir
 
@@ -30,6 +32,7 @@ from fusetune.tir.statements import (
 )
 
 WARP = 32
+_ALIGNMENT = 16
 CLUSTER_AXIS = "clusterCtaIdx.x"
 Place = tuple[Buffer, Index]
 
@@ -116,8 +119,25 @@ def filled(size: int, value: float | Expr) -> Buffer:
 
 
 def shared(size: int, dtype: str = "float32") -> Buffer:
-    """Allocate a block's shared memory. A launch does so at most once."""
+    """Allocate a block's shared memory. A launch does so once, here or in `shared_arrays`."""
     return tir.alloc_buffer([size], dtype, scope="shared.dyn", layout=None)
+
+
+def shared_arrays(*arrays: tuple[int, str]) -> list[Buffer]:
+    """Allocate it as several arrays of (size, dtype), each aligned for the widest access."""
+    spans = [size * tvm.DataType(dtype).itemsize for size, dtype in arrays]
+    *starts, total = accumulate((each + -each % _ALIGNMENT for each in spans), initial=0)
+    memory = shared(total, "uint8")
+    return [
+        tir.decl_buffer(
+            [size],
+            dtype,
+            tir.ptr_byte_offset(memory.data, start, dtype),
+            scope="shared.dyn",
+            layout=None,
+        )
+        for (size, dtype), start in zip(arrays, starts, strict=True)
+    ]
 
 
 def store(buffer: Buffer, index: Index, value: Expr) -> None:

@@ -112,7 +112,7 @@ static void run_by_launcher(TVMFFIAny library, TVMFFIAny session, const Tensor* 
   CALL(member(library, "fusetune_wait"), session);
 }
 
-/* For fixed sizes on a CPU, or a GPU's module of format 1. Each thread needs its own machine. */
+/* For a stored module that has no launcher. Each thread needs its own machine. */
 static void run_by_machine(TVMFFIAny machine, TVMFFIAny* tensors) {
   TVMFFIAny results = call(member(machine, FUNCTION), tensors, INPUTS);
   void* item = global("ffi.ArrayGetItem");

@@ -6,7 +6,7 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from operator import getitem
 from typing import Any
@@ -14,7 +14,6 @@ from typing import Any
 import torch
 from torch import fx
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
-from torch.export._trace import _ignore_backend_decomps
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
 from fusetune.core.errors import summarize
@@ -125,6 +124,15 @@ def lower(borders: Borders, values: Values, weights: Values) -> Lowered:
     return Lowered(source, inputs, results, steps)
 
 
+def _without_vendor_kernels() -> ExitStack:
+    """Or a layer such as an LSTM would decompose into an operator of one of these libraries."""
+    restoring = ExitStack()
+    libraries: list[Any] = [torch.backends.mkldnn, torch.backends.nnpack, torch.backends.cudnn]
+    for each in libraries:
+        restoring.callback(each.set_flags, *each.set_flags(False))
+    return restoring
+
+
 @contextmanager
 def tracing(*, with_symbols: bool = False) -> Iterator[FakeTensorMode]:
     # A fake kernel logs its failure, which here becomes the reason in a warning.
@@ -132,7 +140,7 @@ def tracing(*, with_symbols: bool = False) -> Iterator[FakeTensorMode]:
     was_disabled, log.disabled = log.disabled, True
     try:
         mode = FakeTensorMode(shape_env=ShapeEnv() if with_symbols else None, static_shapes=True)
-        with torch.inference_mode(), _ignore_backend_decomps(), mode:
+        with torch.inference_mode(), _without_vendor_kernels(), mode:
             yield mode
     finally:
         log.disabled = was_disabled
