@@ -11,7 +11,7 @@ import torch
 from networks import Function, assert_close, fused, tasks_of
 
 import fusetune
-from fusetune.cli.main import make_parser
+from fusetune.cli.main import main, make_parser
 from fusetune.core.device import GPU_ARCHITECTURES
 from fusetune.core.families import FAMILIES
 from fusetune.core.workload import Workload
@@ -51,6 +51,7 @@ def test_the_python_examples_run(page, written):
         "torch-compile",
         "onnx",
         "state",
+        "integers",
         pytest.param("decoders", marks=pytest.mark.slow),
     ],
 )
@@ -120,6 +121,15 @@ def test_the_commands_of_a_page_are_valid(page):
             make_parser().parse_args(shlex.split(command, comments=True)[1:])
         elif script := re.search(r"python ((scripts|tests)/\S+\.py)", line):
             assert (ROOT / script[1]).exists()
+
+
+@pytest.mark.parametrize("page", ["usage", "integers", "weights"])
+def test_the_commands_on_the_smallest_model_run(page):
+    lines = "".join(examples(f"docs/{page}.md", "sh")).splitlines()
+    commands = [shlex.split(each, comments=True)[1:] for each in lines if " mlp" in each]
+    assert commands
+    for command in commands:
+        assert main([*command, *["--trials=1"] * (command[0] == "tune")]) == 0
 
 
 def test_the_bundle_example_runs():

@@ -13,9 +13,10 @@ from typing import Any
 
 import tvm
 
-from fusetune.frontends.algebra.live import ELEMENTWISE, op_name, tensor_operands
+from fusetune.frontends.algebra.live import ELEMENTWISE, op_name
 from fusetune.frontends.algebra.tensor import Tensor
 from fusetune.frontends.algebra.trace import CURRENT
+from fusetune.operators.plain_calls import flat_arguments
 
 HALVES = ("float16", "bfloat16")
 _PASSING_ON = ELEMENTWISE | {"reshape", "permute_dims", "strided_slice", "concat", "take", "pad"}
@@ -45,7 +46,7 @@ def round_before_jumps() -> None:
     exposed, bindings = set(trace.jumps), list(trace.bindings.items())
     for var, call in reversed(bindings):
         if var in exposed and op_name(call) in _PASSING_ON:
-            exposed.update(each for each in tensor_operands(call) if isinstance(each, tvm.ir.Var))
+            exposed.update(each for each in flat_arguments(call) if isinstance(each, tvm.ir.Var))
     trace.bindings.clear()
     for var, call in bindings:
         if var in exposed and var in trace.halves:

@@ -12,10 +12,9 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
-import tvm
-
 from fusetune.core.size import exact_quotient
 from fusetune.operators.calls import shape_of
+from fusetune.operators.plain_calls import flat_arguments
 
 ELEMENTWISE = frozenset(
     """abs acos acosh add asin asinh astype atan atanh bitwise_and bitwise_not bitwise_or
@@ -47,16 +46,10 @@ def op_name(call: Any) -> str:
     return str(getattr(getattr(call, "op", None), "name", "")).rpartition(".")[2]
 
 
-def tensor_operands(call: Any) -> list[Any]:
-    """Return a call's arguments, with those in a tuple spelled out."""
-    nested = (each.fields if isinstance(each, tvm.ir.Tuple) else [each] for each in call.args)
-    return [each for fields in nested for each in fields]
-
-
 def follow(call: Any, result: Any, known: Mapping[Any, Live], is_elementwise: bool) -> list[Live]:
     """Return where each live axis of the operands of `call` is in its `result`."""
     found = []
-    for position, operand in enumerate(tensor_operands(call)):
+    for position, operand in enumerate(flat_arguments(call)):
         if (live := known.get(operand)) is None:
             continue
         if not hasattr(result.ty, "shape"):

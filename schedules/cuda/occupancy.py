@@ -26,6 +26,10 @@ _FEWEST_CHARGED_THREADS = 3 * WARP
 """A multiprocessor holds only so many blocks, however small. This stands for that limit."""
 LONE_WARP_CYCLES = 1.5
 """For each instruction of a warp that is alone on its scheduler, and waits for its own results."""
+DEPENDENT_CYCLES = 3
+"""The same in a formula, most of whose instructions need the result of the one before."""
+LOADS_IN_FLIGHT = 4
+"""NVRTC unrolls a loop of loads about so many times."""
 
 MOST_REGISTERS = 255
 _REGISTER_FILE = 1 << 16

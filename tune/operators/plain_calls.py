@@ -49,11 +49,14 @@ def as_operator(call: Any, functions: Functions) -> Operator:
     return Operator(operator_name(call, functions), attributes, shapes, shape_of(call))
 
 
+def flat_arguments(call: Any) -> list[Any]:
+    """Return a call's arguments, with those in a tuple spelled out."""
+    nested = (each.fields if isinstance(each, tvm.ir.Tuple) else [each] for each in call.args)
+    return [each for fields in nested for each in fields]
+
+
 def tensors_of(call: Any) -> list[Any]:
-    flat = (
-        x for arg in call.args for x in (arg.fields if isinstance(arg, tvm.ir.Tuple) else [arg])
-    )
-    return [each for each in flat if isinstance(each.ty, relax.TensorType)]
+    return [each for each in flat_arguments(call) if isinstance(each.ty, relax.TensorType)]
 
 
 def as_generic(call: Any, functions: Functions) -> Generic:

@@ -12,7 +12,13 @@ from fusetune.core.device import Gpu
 from fusetune.core.view import View
 from fusetune.schedules.cuda import threads
 from fusetune.schedules.cuda.instructions import WIDEST_BYTES
-from fusetune.schedules.cuda.occupancy import MEMORY_CYCLES, SCHEDULERS, SECTOR_BYTES, LaunchCost
+from fusetune.schedules.cuda.occupancy import (
+    DEPENDENT_CYCLES,
+    MEMORY_CYCLES,
+    SCHEDULERS,
+    SECTOR_BYTES,
+    LaunchCost,
+)
 from fusetune.schedules.cuda.tensor import Tensor, Writer, item_bytes
 from fusetune.schedules.cuda.threads import WARP
 from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
@@ -20,8 +26,6 @@ from fusetune.tir.statements import ceil_div, define, let
 
 _THREAD_INSTRUCTIONS, _ACCESS_INSTRUCTIONS, _STEP_INSTRUCTIONS = 10, 6, 2
 """To find a thread's run; to address and move 16 bytes; and for a step on one element."""
-_DEPENDENT_CYCLES = 3
-"""For each instruction of a thread, most of which wait for the one before."""
 _OTHER_REGISTERS = 16
 
 
@@ -62,7 +66,7 @@ class Elementwise(Template[Gpu]):
             threads=knobs["threads"],
             registers=_OTHER_REGISTERS + run * len(operands),
             busy_cycles=instructions * knobs["threads"] / WARP / SCHEDULERS,
-            serial_cycles=MEMORY_CYCLES + _DEPENDENT_CYCLES * instructions,
+            serial_cycles=MEMORY_CYCLES + DEPENDENT_CYCLES * instructions,
             dram_traffic=self.workload.touched_bytes,
             l2_traffic=self._elements * sectors,
         ).estimate(self.device)

@@ -10,7 +10,11 @@ from tvm.tirx import PrimFunc
 
 from fusetune.core.device import Gpu
 from fusetune.schedules.cuda.launches import Launches
-from fusetune.schedules.cuda.occupancy import MEMORY_CYCLES, LaunchCost
+from fusetune.schedules.cuda.occupancy import (
+    LOADS_IN_FLIGHT,
+    MEMORY_CYCLES,
+    LaunchCost,
+)
 from fusetune.schedules.cuda.scratch import with_scratch_arguments
 from fusetune.schedules.from_body import FromBody
 from fusetune.schedules.generic_blocks import (
@@ -28,8 +32,6 @@ from fusetune.tir.statements import ceil_div
 _NOMINAL_REGISTERS = 32
 _READS_PER_CYCLE = 8
 """For a multiprocessor, with the index arithmetic of TVM's own loops."""
-_READS_IN_FLIGHT = 4
-"""NVRTC unrolls a loop of loads about so many times."""
 
 
 class Generic(FromBody[Gpu]):
@@ -58,7 +60,7 @@ class Generic(FromBody[Gpu]):
             threads=knobs["threads"],
             registers=_NOMINAL_REGISTERS,
             busy_cycles=work * knobs["threads"] / _READS_PER_CYCLE,
-            serial_cycles=(1 + work / _READS_IN_FLIGHT) * MEMORY_CYCLES,
+            serial_cycles=(1 + work / LOADS_IN_FLIGHT) * MEMORY_CYCLES,
             dram_traffic=traffic,
             l2_traffic=traffic,
         ).estimate(self.device, elements=elements, work=work)

@@ -14,7 +14,14 @@ from fusetune.core.size import gcd
 from fusetune.core.workload import Workload
 from fusetune.schedules.cuda import occupancy, threads
 from fusetune.schedules.cuda.long_sums import ThreadSums
-from fusetune.schedules.cuda.occupancy import MEMORY_CYCLES, SCHEDULERS, SECTOR_BYTES, LaunchCost
+from fusetune.schedules.cuda.occupancy import (
+    DEPENDENT_CYCLES,
+    LOADS_IN_FLIGHT,
+    MEMORY_CYCLES,
+    SCHEDULERS,
+    SECTOR_BYTES,
+    LaunchCost,
+)
 from fusetune.schedules.cuda.team import CYCLES_PER_INSTRUCTION, Teams
 from fusetune.schedules.cuda.tensor import Run, Tensor, Writer, run_length
 from fusetune.schedules.cuda.threads import WARP
@@ -31,10 +38,6 @@ _MOST_HELD = 32
 _OTHER_REGISTERS = 32
 _ELEMENT_INSTRUCTIONS = 5
 """In each pass: an element's share of a load, its term, and folding that in."""
-_DEPENDENT_CYCLES = 3
-"""For each instruction of a thread, most of which wait for the one before."""
-_LOADS_IN_FLIGHT = 4
-"""NVRTC unrolls a loop of loads about so many times."""
 
 
 class Rows(Template[Gpu]):
@@ -109,14 +112,14 @@ class Rows(Template[Gpu]):
         )
         together = 4 * (teams.count if teams.interleaved else teams.size * self._run)
         traffic = self.workload.touched_bytes
-        waits = 2 if is_held else operator.family.passes * ceil_div(turns, _LOADS_IN_FLIGHT)
+        waits = 2 if is_held else operator.family.passes * ceil_div(turns, LOADS_IN_FLIGHT)
         return LaunchCost(
             blocks=blocks,
             threads=knobs["threads"],
             registers=self._registers(knobs),
             busy_cycles=instructions * knobs["threads"] / WARP / SCHEDULERS,
             serial_cycles=waits * MEMORY_CYCLES
-            + _DEPENDENT_CYCLES * instructions
+            + DEPENDENT_CYCLES * instructions
             + operator.family.passes * teams.reduction_cycles,
             dram_traffic=traffic,
             l2_traffic=traffic

@@ -11,7 +11,12 @@ from fusetune.core.device import Gpu
 from fusetune.core.view import View
 from fusetune.core.workload import Workload
 from fusetune.schedules.cuda import threads
-from fusetune.schedules.cuda.occupancy import MEMORY_CYCLES, SCHEDULERS, LaunchCost
+from fusetune.schedules.cuda.occupancy import (
+    DEPENDENT_CYCLES,
+    MEMORY_CYCLES,
+    SCHEDULERS,
+    LaunchCost,
+)
 from fusetune.schedules.cuda.tensor import Tensor, Writer, item_bytes
 from fusetune.schedules.cuda.threads import WARP
 from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
@@ -25,8 +30,6 @@ _LINE_INSTRUCTIONS, _EXTRA_INSTRUCTIONS, _STEP_INSTRUCTIONS = 12, 4, 2
 """For a warp and a line: its two moves with their addresses; an extra's load; and a step."""
 _WARP_INSTRUCTIONS = 20
 """Finding the tile, and the barrier."""
-_DEPENDENT_CYCLES = 3
-"""For each instruction of a thread, most of which wait for the one before."""
 _OTHER_REGISTERS = 20
 
 
@@ -72,7 +75,7 @@ class Transpose(Template[Gpu]):
             threads=WARP * knobs["warps"],
             registers=_OTHER_REGISTERS + _TILE // knobs["warps"],
             busy_cycles=(instructions + _WARP_INSTRUCTIONS * knobs["warps"]) / SCHEDULERS,
-            serial_cycles=MEMORY_CYCLES + _DEPENDENT_CYCLES * instructions / knobs["warps"],
+            serial_cycles=MEMORY_CYCLES + DEPENDENT_CYCLES * instructions / knobs["warps"],
             dram_traffic=traffic,
             l2_traffic=traffic,
             shared_traffic=2 * blocks * shared_bytes,
