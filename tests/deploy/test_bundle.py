@@ -69,7 +69,7 @@ def test_the_example_runs_the_model_with_no_python(capsys, target):
     assert "python" not in subprocess.check_output(["ldd", FOLDER / "example"], text=True)
     for wrong, message in (
         ([ids + 1, shifted], f"{name} has an index out of range"),
-        ([ids, shifted + 2], "out of range on these" if target == "cpu" else "include 10, but"),
+        ([ids, shifted + 2], "include 10, but"),
         ([ids[1:], shifted], "in0 has the wrong size"),
     ):
         result = run_example(wrong, 2)

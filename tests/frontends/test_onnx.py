@@ -119,5 +119,5 @@ def test_a_computed_index_that_is_out_of_range_is_an_error_of_the_call():
     nodes = [make_node("Add", ["ids", "ids"], ["i"]), make_node("Gather", ["t", "i"], ["y"])]
     proto = onnx_model(nodes, {"ids": ([2], onnx.TensorProto.INT64)}, ["y"], {"t": randn(9, 3)})
     module = check(proto, {"ids": np.array([4, 1])})
-    with pytest.raises(FusetuneError, match="run from 0 to 2000000000, but must lie from -9 to 8"):
+    with pytest.raises(FusetuneError, match="include 2000000000, but must lie from -9 to 8"):
         module(np.array([0, 10**9]))

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import astuple
+from multiprocessing import get_context
 from typing import Any
 
 from fusetune.cli.tables import duration, layer_names, table
 from fusetune.core.arrays import Array
-from fusetune.core.device import Device
+from fusetune.core.device import Device, Rates
 from fusetune.formats.manifest import Kernel
+from fusetune.system.cache import cached_code
 
 Row = Mapping[str, Any]
 
@@ -18,9 +23,7 @@ _SHOWN = 30
 
 def profile_rows(kernels: Sequence[Kernel], seconds: Array, device: Device) -> list[Row]:
     """Return one for each call of a kernel, in running order."""
-    from fusetune.backends.registry import backend_for
-
-    rates = backend_for(device).rates(sum(each.cold_bytes for each in kernels))
+    rates = _rates(device, sum(each.cold_bytes for each in kernels))
     return [
         {
             "name": kernel.name,
@@ -33,6 +36,22 @@ def profile_rows(kernels: Sequence[Kernel], seconds: Array, device: Device) -> l
         }
         for kernel, own in zip(kernels, seconds.tolist(), strict=True)
     ]
+
+
+def _rates(device: Device, weight_bytes: int) -> Rates:
+    """Measuring them takes TVM's compiler, which stays out of a process that only runs modules."""
+
+    def measure() -> bytes:
+        with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+            return pool.submit(_rates_as_json, device, weight_bytes).result()
+
+    return Rates(*json.loads(cached_code(measure, "rates", device, weight_bytes)))
+
+
+def _rates_as_json(device: Device, weight_bytes: int) -> bytes:
+    from fusetune.backends.registry import backend_for
+
+    return json.dumps(astuple(backend_for(device).rates(weight_bytes))).encode()
 
 
 def profile_tables(rows: Sequence[Row]) -> Iterator[str]:
