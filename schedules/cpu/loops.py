@@ -27,6 +27,7 @@ from fusetune.tir.statements import (
     registers,
     serial,
 )
+from fusetune.tir.statements import keep as keep
 from fusetune.tir.vectors import converted
 from fusetune.tir.vectors import splat as splat
 
@@ -54,18 +55,6 @@ def interleaved(vectors: Sequence[Expr]) -> Expr:
     lanes = vectors[0].ty.dtype.lanes
     order = [number * lanes + lane for lane in range(lanes) for number in range(len(vectors))]
     return vectors[0] if len(vectors) == 1 else tirx.Shuffle(vectors, order)
-
-
-def keep(value: Expr) -> Expr:
-    """Like `let`, for long chains of arithmetic.
-
-    TVM's analyser expands each bound name inside the next, which takes exponential time. It does
-    not look through memory, and LLVM turns the memory back into a register.
-    """
-    dtype = value.ty.dtype
-    cell = registers(dtype.lanes, str(dtype).partition("x")[0])
-    store(cell, 0, value, dtype.lanes)
-    return load(cell, 0, dtype.lanes)
 
 
 def folded(vector: Expr, combine: Callable[[Expr, Expr], Expr], lanes: int = 1) -> Expr:

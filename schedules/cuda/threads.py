@@ -30,6 +30,7 @@ from fusetune.tir.statements import (
     unrolled,
     when,
 )
+from fusetune.tir.statements import keep as keep
 
 WARP = 32
 _ALIGNMENT = 16
@@ -151,13 +152,6 @@ def store(buffer: Buffer, index: Index, value: Expr) -> None:
 def widened(value: Expr) -> Expr:
     """A narrow type is only a form of storage: all arithmetic on it is in float32."""
     return value.astype("float32") if str(value.ty.dtype) in NARROW else value
-
-
-def keep(value: Expr) -> Expr:
-    """Like `let`, for long chains, on which TVM's analyser would take exponential time."""
-    cell = registers(1, str(value.ty.dtype))
-    store(cell, 0, value)
-    return cell[0]
 
 
 def barrier() -> None:

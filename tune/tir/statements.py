@@ -64,6 +64,19 @@ def let(value: Index) -> Index:
     return value if isinstance(value, int | Size) else tir.Bind(value)
 
 
+def keep(value: Expr) -> Expr:
+    """Like `let`, for long chains of arithmetic.
+
+    TVM's analyser expands each bound name inside the next, which takes exponential time. It does
+    not look through memory, and the compiler turns the memory back into a register.
+    """
+    lanes = value.ty.dtype.lanes
+    cell = registers(lanes, str(value.ty.dtype).partition("x")[0])
+    whole = tirx.Ramp(integer(0), integer(1), lanes) if lanes > 1 else integer(0)
+    tir.buffer_store(cell, value, [whole])
+    return tirx.BufferLoad(cell, [whole])
+
+
 def unravel(index: Index, extents: Sequence[int]) -> list[Index]:
     """Split a row-major index into one index for each extent."""
     indices = []
