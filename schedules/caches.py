@@ -16,7 +16,7 @@ from fusetune.core.size import LIVE, Range, least, live
 from fusetune.core.view import View, coalesce
 from fusetune.core.workload import ANCHOR, Step, Workload
 from fusetune.schedules.composed import Composed, buffers_for, in_turn
-from fusetune.schedules.template import D, Knobs
+from fusetune.schedules.template import D, Knobs, Template
 from fusetune.tir.statements import Buffer, Expr
 
 _FILLED = "tokens in the cache"
@@ -121,3 +121,17 @@ class PromptAttention(Composed[D]):
         q, keys, values, *rest = attention.params
         append = partial(self.emit_append, (k, v), (keys, values), start)
         return in_turn([q, k, v, keys, values, start, *rest], [append], attention)
+
+
+class TokenAttention(Template[D]):
+    """One query of each head."""
+
+    computes = (families.CachedAttention,)
+
+    @classmethod
+    def accepts(cls, workload: Workload, device: D) -> bool:
+        return Cached(workload).tokens == 1
+
+    @cached_property
+    def _cached(self) -> Cached:
+        return Cached(self.workload)

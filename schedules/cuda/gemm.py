@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
-from typing import Any
 
-from numpy.typing import NDArray
 from tvm.tirx import PrimFunc
 
-from fusetune.core.device import Gpu
 from fusetune.core.size import gcd
 from fusetune.core.view import View
 from fusetune.schedules.cuda import instructions, occupancy, threads
@@ -23,13 +20,13 @@ from fusetune.schedules.cuda.occupancy import (
     SCHEDULERS,
     LaunchCost,
 )
-from fusetune.schedules.cuda.product import Product
+from fusetune.schedules.cuda.product import ProductTemplate
 from fusetune.schedules.cuda.staging import SharedTile, Stager, Staging
 from fusetune.schedules.cuda.tensor import Run, Tensor, Writer, item_bytes
 from fusetune.schedules.cuda.threads import WARP, Place
 from fusetune.schedules.cuda.warp_product import WarpProduct
 from fusetune.schedules.long_sums import PRODUCT_CHAIN
-from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
+from fusetune.schedules.template import Estimate, Knobs, Launch, Space
 from fusetune.tir.statements import (
     Buffer,
     Index,
@@ -84,7 +81,7 @@ class _Plan:
         return _OTHER_REGISTERS + self.warp.sums + self.costs[0] + staging
 
 
-class Gemm(Template[Gpu]):
+class Gemm(ProductTemplate):
     """A block of `warps_down` × `warps_across` warps computes one tile of the result.
 
     block for part of the depth (`split`), batch, row tile, column tile:
@@ -96,11 +93,6 @@ class Gemm(Template[Gpu]):
     With a split, the parts go to scratch, and a second launch adds them in a fixed order.
     """
 
-    @cached_property
-    @abstractmethod
-    def product(self) -> Product:
-        """The workload, with its weights packed as the warps read them."""
-
     @abstractmethod
     def warp_choices(self) -> Mapping[str, Sequence[int]]:
         """Return the knobs of the warp's tile, and `depth`."""
@@ -108,12 +100,6 @@ class Gemm(Template[Gpu]):
     @abstractmethod
     def warp_product(self, knobs: Knobs) -> WarpProduct:
         """Describe the warp's work."""
-
-    def pack(self, knobs: Knobs, position: int, buffer: NDArray[Any]) -> NDArray[Any]:
-        return self.product.pack(position, buffer)
-
-    def packing(self, knobs: Knobs) -> Hashable:
-        return self.product.packing
 
     @cached_property
     def _stagings(self) -> dict[tuple[int, ...], Staging[SharedTile]]:
@@ -134,13 +120,12 @@ class Gemm(Template[Gpu]):
         product, warp, depth = self.product, self.warp_product(knobs), knobs["depth"]
         rows, columns = warp.rows * knobs["warps_down"], warp.columns * knobs["warps_across"]
         count = WARP * knobs["warps_down"] * knobs["warps_across"]
-        tiles = ceil_div(product.rows, rows), ceil_div(product.columns, columns)
         return _Plan(
             warp,
             warp.costs(self.device),
             self._staging(warp, 0, rows, depth, count),
             self._staging(warp, 1, columns, depth, count),
-            (knobs["split"], product.batch, *tiles),
+            (knobs["split"], *product.tiles(rows, columns)),
             ceil_div(product.depth, depth * knobs["split"]),
             knobs["stages"],
         )

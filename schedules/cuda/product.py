@@ -6,12 +6,14 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fusetune.core.families import Conv
+from fusetune.core.device import Gpu
+from fusetune.core.families import Conv, Matmul
+from fusetune.core.families.family import Family
 from fusetune.core.precision import NARROW
 from fusetune.core.size import gcd, magnitude
 from fusetune.core.view import View
@@ -21,6 +23,7 @@ from fusetune.schedules.cuda import threads
 from fusetune.schedules.cuda.instructions import WIDEST_BYTES
 from fusetune.schedules.cuda.occupancy import SECTOR_BYTES
 from fusetune.schedules.cuda.tensor import Run, Writer, item_bytes, run_length
+from fusetune.schedules.template import Knobs, Template
 from fusetune.schedules.windows import window_axes
 from fusetune.tir.statements import Buffer, Expr, Index, ceil_div, parameter, unravel
 
@@ -134,10 +137,6 @@ class Product:
         return packed if self._pack_along_depth else packed.transpose(0, 2, 1)
 
     @property
-    def packing(self) -> Hashable:
-        return "along the depth" if self._pack_along_depth else "along the columns"
-
-    @property
     def joined_fragments(self) -> int:
         """Enough for a lane to fill a 16-byte store. Only whole lines can be reordered."""
         is_small = self._workload.output.dtype in NARROW or self._workload.pairs
@@ -153,6 +152,10 @@ class Product:
         if self._workload.operands[1].constant:
             right = self.right.size * item_bytes(self.right.dtype)
         return self._workload.operands[0].touched_bytes + right + self.result_bytes
+
+    def tiles(self, rows: int, columns: int) -> tuple[int, int, int]:
+        """Return the batch, and the tiles of that size down and across."""
+        return self.batch, ceil_div(self.rows, rows), ceil_div(self.columns, columns)
 
     def declare(self, right_size: int | None = None) -> tuple[Buffer, Buffer, Writer]:
         """Declare the function's inputs and its output. A template that packs the right side
@@ -177,3 +180,20 @@ class Product:
         """Return the writer's own indices for [batch, row, column]."""
         batch, row, column = indices
         return [row, batch * self.columns + column] if self._is_conv else indices
+
+
+class ProductTemplate(Template[Gpu]):
+    """What the GEMMs and the GEMVs share: the product, and the packing of its weights."""
+
+    computes: ClassVar[tuple[type[Family], ...]] = (Matmul, Conv)
+    packs_along_depth: ClassVar[bool] = True
+
+    @cached_property
+    def product(self) -> Product:
+        return Product(self.workload, pack_along_depth=self.packs_along_depth)
+
+    def pack(self, knobs: Knobs, position: int, buffer: NDArray[Any]) -> NDArray[Any]:
+        return self.product.pack(position, buffer)
+
+    def packing(self, knobs: Knobs) -> Hashable:
+        return "along the depth" if self.packs_along_depth else "along the columns"

@@ -80,9 +80,7 @@ class Plan:
 
     @cached_property
     def tiles(self) -> tuple[int, int, int]:
-        """The batch, and the tiles down and across."""
-        down = ceil_div(self.product.rows, self.left.tile.outer)
-        return self.product.batch, down, ceil_div(self.product.columns, self.right.tile.outer)
+        return self.product.tiles(self.left.tile.outer, self.right.tile.outer)
 
     @property
     def blocks(self) -> int:

@@ -5,16 +5,13 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from math import gcd, inf
 
 from tvm import tirx
 from tvm.tirx import PrimFunc
 
-from fusetune.core import families
 from fusetune.core.device import Cpu
-from fusetune.core.workload import Workload
-from fusetune.schedules.caches import Cached, PromptAttention
+from fusetune.schedules.caches import PromptAttention, TokenAttention
 from fusetune.schedules.cpu import costs, loops
 from fusetune.schedules.cpu.long_sums import VectorSums
 from fusetune.schedules.cpu.loops import LINE, Tensor
@@ -24,7 +21,7 @@ from fusetune.schedules.cpu.writer import FUNCTIONS, Writer
 from fusetune.schedules.long_sums import CHUNK_CHAIN, Cell
 from fusetune.schedules.online_softmax import raise_peak
 from fusetune.schedules.row_operators import PEAK
-from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
+from fusetune.schedules.template import Estimate, Knobs, Launch, Space
 from fusetune.tir.statements import (
     Buffer,
     Expr,
@@ -136,7 +133,7 @@ class _Partial:
         return factor
 
 
-class Token(Template[Cpu]):
+class Token(TokenAttention[Cpu]):
     """One query of each head, whose time is that of reading the filled part of the caches once:
 
     parallel for shared head, one of the `splits` of the keys:
@@ -149,15 +146,6 @@ class Token(Template[Cpu]):
 
     name = "cpu.token_attention"
     revision = 1
-    computes = (families.CachedAttention,)
-
-    @classmethod
-    def accepts(cls, workload: Workload, device: Cpu) -> bool:
-        return Cached(workload).tokens == 1
-
-    @cached_property
-    def _cached(self) -> Cached:
-        return Cached(self.workload)
 
     def define_space(self) -> Space:
         even = self.device.threads // gcd(self.device.threads, self._cached.shared)

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import accumulate
 from math import inf, prod
 
@@ -13,37 +11,23 @@ from tvm import tirx
 from tvm.tirx import PrimFunc
 
 from fusetune.core import families
-from fusetune.core.device import Gpu
 from fusetune.core.size import most
-from fusetune.core.workload import Workload
 from fusetune.schedules import online_softmax
 from fusetune.schedules.cuda import instructions, occupancy, threads
-from fusetune.schedules.cuda.long_sums import ThreadSums
+from fusetune.schedules.cuda.attention import AttentionNest, SoftmaxRows
 from fusetune.schedules.cuda.occupancy import (
     LONE_WARP_CYCLES,
     MEMORY_CYCLES,
     SCHEDULERS,
     LaunchCost,
 )
-from fusetune.schedules.cuda.product import Factor
 from fusetune.schedules.cuda.staging import SharedTile, Stager, Staging
-from fusetune.schedules.cuda.team import Teams
-from fusetune.schedules.cuda.tensor import Tensor, Writer, item_bytes
+from fusetune.schedules.cuda.tensor import Tensor, item_bytes
 from fusetune.schedules.cuda.threads import WARP
 from fusetune.schedules.cuda.warp_product import CoreProduct, Locate, TensorProduct, WarpProduct
 from fusetune.schedules.elementwise import LIBRARY, apply_steps, maximum
-from fusetune.schedules.online_softmax import raise_peak
-from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
-from fusetune.tir.statements import (
-    Buffer,
-    Index,
-    ceil_div,
-    define,
-    let,
-    parameter,
-    unravel,
-    unrolled,
-)
+from fusetune.schedules.template import Estimate, Knobs, Launch, Space
+from fusetune.tir.statements import Buffer, Index, ceil_div, define, let, unravel, unrolled
 
 _NARROWEST = 16
 _Q, _K, _V, _WEIGHTS = range(4)
@@ -56,12 +40,6 @@ _SCORE_CYCLES, _STEP_CYCLES = 16, 4
 """For a score's mask, peak, exp and store; and for each step of the prologue."""
 _ROW_CYCLES = 40
 """The shuffles that find a row's peak, and the exp of its factor."""
-
-
-def attention_factors(workload: Workload) -> list[Factor]:
-    """Q and K by [batch, token, feature], and V by [batch, feature, token]."""
-    pairs = zip(workload.operands, ([0, 1, 2], [0, 2, 1], [0, 2, 1]), strict=False)
-    return [Factor(each.view.permute(order), each.size, each.dtype) for each, order in pairs]
 
 
 @dataclass(frozen=True)
@@ -83,7 +61,7 @@ class _Plan:
         return _OTHER_REGISTERS + self.scoring.sums + self.mixing.sums * 5 // 4
 
 
-class Attention(Template[Gpu]):
+class Attention(AttentionNest):
     """A block has `warps` × `warp_rows` queries of one head, on tensor cores in fp16:
 
     stage the queries
@@ -96,11 +74,6 @@ class Attention(Template[Gpu]):
 
     name = "cuda.attention"
     revision = 1
-    computes = (families.Attention,)
-
-    @cached_property
-    def _factors(self) -> list[Factor]:
-        return attention_factors(self.workload)
 
     def _plan(self, knobs: Knobs) -> _Plan:
         """Heads are padded to a power of two. Each warp takes `warp_rows` queries whole."""
@@ -191,9 +164,7 @@ class Attention(Template[Gpu]):
         has_async = self.device.capability >= instructions.ASYNC_FROM
 
         def body() -> None:
-            sources = [parameter(each.size, each.dtype) for each in self._factors]
-            masks = [Tensor.declare(each, lambda view: view) for each in workload.operands[3:]]
-            writer = Writer.declare(workload, lambda view: view)
+            sources, masks, writer = self._declare()
             with threads.launch(*self.launches(knobs)) as ((batch, number), thread):
                 memory, top = threads.shared(size, plan.tiles[_Q].dtype), let(number * height)
                 warp, lane = unravel(thread, [knobs["warps"], WARP])
@@ -208,19 +179,10 @@ class Attention(Template[Gpu]):
                     return lambda i, k: (memory, start + layout.locate(first + i, k))
 
                 mine = let(warp * scoring.rows)
-                rows = _Rows(workload, plan, (batch, top + mine), thread, lane)
+                rows = _Rows(workload, scoring, mixing, (batch, top + mine), lane)
                 stage(_Q, top, 0)
                 needed = online_softmax.keys_needed(workload, top + height - 1)
-                longest, each = (
-                    ceil_div(workload.operands[_K].shape[2], keys),
-                    mixing.additions(keys),
-                )
-                with (
-                    rows.long_sums(longest * each) as summing,
-                    summing.loop(
-                        ceil_div(needed, keys), each, longest=longest, kind=threads.rolled
-                    ) as chunk,
-                ):
+                with rows.chunks(ceil_div(needed, keys)) as chunk:
                     first = let(chunk * keys)
                     stage(_K, first, 0)
                     stage(_V, 0, first)
@@ -234,46 +196,22 @@ class Attention(Template[Gpu]):
                     threads.barrier()
                     mixing.multiply(keys, lane, rows.sums, tile(_WEIGHTS, mine), tile(_V))
                     threads.barrier()
-                rows.write(writer)
+                rows.write(writer, may_overhang=bool(workload.output.shape[1] % height))
 
         return define(body)
 
 
-class _Rows:
-    """One lane's part of its warp's queries, which start at `origin`: (batch, query)."""
-
-    def __init__(
-        self,
-        workload: Workload,
-        plan: _Plan,
-        origin: tuple[Index, Index],
-        thread: Index,
-        lane: Index,
-    ) -> None:
-        self._workload, self._plan, self._thread, self._lane = workload, plan, thread, lane
-        self._batch, self._top = origin
-        self._teams = Teams(plan.threads, plan.scoring.lanes_across, interleaved=False)
-        self.sums = threads.filled(plan.mixing.sums, 0.0)
-        self._peaks = threads.filled(plan.scoring.thread_rows, -inf)
-        self._totals = threads.filled(plan.scoring.thread_rows, 0.0)
-
-    def long_sums(self, additions: Index) -> ThreadSums:
-        rows = self._totals, self._peaks
-        return ThreadSums.of_softmax(self.sums, rows, self._plan.mixing.index, additions, LIBRARY)
+class _Rows(SoftmaxRows):
+    """Its weights go through shared memory."""
 
     def weigh(self, scores: Buffer, masks: Sequence[Tensor], first: Index, weights: Locate) -> None:
         """Turn the scores of the keys from `first` into weights, and rescale what came before."""
-        scoring, mixing, totals = self._plan.scoring, self._plan.mixing, self._totals
+        scoring, totals = self._scoring, self._totals
         with unrolled(scoring.thread_rows) as i:
             row = let(scoring.row(self._lane, i))
             peak = self._finish_scores(scores, masks, self._top + row, first, i)
-            self._teams.reduce(peak, maximum, self._thread, None)
-            raised, shift, factor = raise_peak(self._peaks[i], peak[0], threads.keep, LIBRARY)
-            threads.store(self._peaks, i, raised)
-            threads.store(totals, i, totals[i] * factor)
-            with unrolled(mixing.thread_columns) as j:
-                at = mixing.index(i, j)
-                threads.store(self.sums, at, self.sums[at] * factor)
+            self._team.reduce(peak, maximum, self._lane, None)
+            shift = self._raise_peak(i, peak[0])
             with unrolled(scoring.thread_columns) as j:
                 weight = threads.keep(LIBRARY.exp(scores[scoring.index(i, j)] - shift))
                 threads.store(totals, i, totals[i] + weight)
@@ -283,28 +221,13 @@ class _Rows:
         self, scores: Buffer, masks: Sequence[Tensor], query: Index, first: Index, i: Index
     ) -> Buffer:
         """Apply the prologue to the lane's row `i`, hide what it cannot see; return its peak."""
-        workload, scoring = self._workload, self._plan.scoring
-        queries, keys = workload.output.shape[1], workload.operands[_K].shape[2]
-        peak = threads.filled(1, -inf)
+        workload, scoring, peak = self._workload, self._scoring, threads.filled(1, -inf)
         with unrolled(scoring.thread_columns) as j:
             key, at = let(first + scoring.column(self._lane, j)), scoring.index(i, j)
-            exists = threads.below(key, keys, scoring.columns)
-            place, valid = [self._batch, query, key], [*exists, query < queries]
+            place, valid = [self._batch, query, key], [*self._exists(key), query < self._queries]
             operands = [mask.load(place, 1, valid)(0) for mask in masks]
             score = apply_steps(workload.prologue, scores[at], operands, threads.keep, LIBRARY)
-            visible = [*exists, *online_softmax.is_visible(workload, query, key)]
-            threads.store(scores, at, tirx.Select(threads.all_of(visible), score, -inf))
+            visible = threads.all_of(self._is_visible(query, key))
+            threads.store(scores, at, tirx.Select(visible, score, -inf))
             threads.store(peak, 0, maximum(peak[0], scores[at]))
         return peak
-
-    def write(self, writer: Writer) -> None:
-        mixing, (_, queries, features) = self._plan.mixing, self._workload.output.shape
-        self._teams.reduce(self._totals, operator.add, self._thread, None)
-        with unrolled(mixing.thread_rows) as i:
-            query = let(self._top + mixing.row(self._lane, i))
-            result = online_softmax.normaliser(self._workload, self._totals[i], threads.keep)
-            with threads.provided(threads.below(query, queries, self._plan.tiles[_Q].outer)):
-                with mixing.runs(self._lane, self.sums, i) as (column, values):
-                    with threads.pieces(column, mixing.run, features) as (offset, count):
-                        at = [self._batch, query, column + offset]
-                        writer.write(at, count, lambda c: result(values(offset + c)))

@@ -4,25 +4,17 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from math import inf
 
 from tvm import tirx
 from tvm.tirx import PrimFunc
 
-from fusetune.core import families
 from fusetune.core.device import Gpu
 from fusetune.core.size import gcd
-from fusetune.core.workload import Workload
-from fusetune.schedules.caches import Cached, PromptAttention
+from fusetune.schedules.caches import PromptAttention, TokenAttention
 from fusetune.schedules.cuda import threads
 from fusetune.schedules.cuda.long_sums import ThreadSums
-from fusetune.schedules.cuda.occupancy import (
-    LAUNCH_SECONDS,
-    MEMORY_CYCLES,
-    SCHEDULERS,
-    LaunchCost,
-)
+from fusetune.schedules.cuda.occupancy import LAUNCH_SECONDS, MEMORY_CYCLES, SCHEDULERS, LaunchCost
 from fusetune.schedules.cuda.team import Teams
 from fusetune.schedules.cuda.templates.attention import Attention
 from fusetune.schedules.cuda.tensor import Tensor, Writer
@@ -30,7 +22,7 @@ from fusetune.schedules.cuda.threads import WARP
 from fusetune.schedules.elementwise import LIBRARY
 from fusetune.schedules.online_softmax import raise_peak
 from fusetune.schedules.row_operators import PEAK
-from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
+from fusetune.schedules.template import Estimate, Knobs, Launch, Space
 from fusetune.tir.statements import (
     Buffer,
     Expr,
@@ -76,7 +68,7 @@ class Prompt(PromptAttention[Gpu]):
                     cache.store([head, first + token, feature], 1, values)
 
 
-class Token(Template[Gpu]):
+class Token(TokenAttention[Gpu]):
     """One query of each head. A block has one head, and one of the `splits` of the keys so far:
 
     for each team's keys, a few at a time, with the features spread over its `team` members:
@@ -89,15 +81,6 @@ class Token(Template[Gpu]):
 
     name = "cuda.token_attention"
     revision = 1
-    computes = (families.CachedAttention,)
-
-    @classmethod
-    def accepts(cls, workload: Workload, device: Gpu) -> bool:
-        return Cached(workload).tokens == 1
-
-    @cached_property
-    def _cached(self) -> Cached:
-        return Cached(self.workload)
 
     @property
     def _heads(self) -> int:

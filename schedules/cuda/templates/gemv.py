@@ -3,26 +3,22 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Hashable
 from functools import cached_property
 from math import prod
-from typing import Any
 
-from numpy.typing import NDArray
 from tvm.tirx import PrimFunc
 
-from fusetune.core import families
 from fusetune.core.device import Gpu
 from fusetune.core.workload import Workload
 from fusetune.schedules.cuda import threads
 from fusetune.schedules.cuda.long_sums import ThreadSums
 from fusetune.schedules.cuda.occupancy import MEMORY_CYCLES, SCHEDULERS, LaunchCost
-from fusetune.schedules.cuda.product import Product
+from fusetune.schedules.cuda.product import Product, ProductTemplate
 from fusetune.schedules.cuda.team import CYCLES_PER_INSTRUCTION, Teams
 from fusetune.schedules.cuda.tensor import Tensor, item_bytes
 from fusetune.schedules.cuda.threads import WARP
 from fusetune.schedules.long_sums import PRODUCT_CHAIN
-from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
+from fusetune.schedules.template import Estimate, Knobs, Launch, Space
 from fusetune.schedules.windows import is_depthwise
 from fusetune.tir.statements import Expr, Index, ceil_div, define, let, unrolled, when
 
@@ -38,7 +34,7 @@ _BURST_BYTES = 64
 _OTHER_REGISTERS = 20
 
 
-class Gemv(Template[Gpu]):
+class Gemv(ProductTemplate):
     """A team of threads has `columns` columns of every row, and needs no shared tiles:
 
     for each member's turn along the depth, `unroll` at a time:
@@ -48,8 +44,6 @@ class Gemv(Template[Gpu]):
 
     name = "cuda.gemv"
     revision = 1
-    computes = (families.Matmul, families.Conv)
-    packs_along_depth = True
 
     @classmethod
     def accepts(cls, workload: Workload, device: Gpu) -> bool:
@@ -59,39 +53,29 @@ class Gemv(Template[Gpu]):
         return product.rows <= _MOST_ROWS and product.left.padded is None
 
     @cached_property
-    def _product(self) -> Product:
-        return Product(self.workload, pack_along_depth=self.packs_along_depth)
-
-    @cached_property
     def _run(self) -> int:
-        right = self._product.right
+        right = self.product.right
         width = right.width if right.along_depth else 1
-        return max(n for n in threads.powers_of_two(1, width) if self._product.depth % n == 0)
-
-    def pack(self, knobs: Knobs, position: int, buffer: NDArray[Any]) -> NDArray[Any]:
-        return self._product.pack(position, buffer)
-
-    def packing(self, knobs: Knobs) -> Hashable:
-        return self._product.packing
+        return max(n for n in threads.powers_of_two(1, width) if self.product.depth % n == 0)
 
     def fits_ranges(self, knobs: Knobs) -> bool:
-        return isinstance(self._product.rows, int)
+        return isinstance(self.product.rows, int)
 
     def _teams(self, knobs: Knobs) -> Teams:
-        return Teams(knobs["threads"], knobs["team"], not self._product.right.along_depth)
+        return Teams(knobs["threads"], knobs["team"], not self.product.right.along_depth)
 
     def _grid(self, knobs: Knobs) -> list[int]:
         span = self._teams(knobs).count * knobs["columns"]
-        return [self._product.batch, ceil_div(self._product.columns, span)]
+        return [self.product.batch, ceil_div(self.product.columns, span)]
 
     def _turns(self, knobs: Knobs) -> int:
-        return ceil_div(self._product.depth, knobs["team"] * self._run * knobs["unroll"])
+        return ceil_div(self.product.depth, knobs["team"] * self._run * knobs["unroll"])
 
     def define_space(self) -> Space:
-        runs = self._product.depth // self._run
+        runs = self.product.depth // self._run
 
         def rule(knobs: Knobs) -> bool:
-            held = (self._product.rows + knobs["columns"]) * self._run * knobs["unroll"]
+            held = (self.product.rows + knobs["columns"]) * self._run * knobs["unroll"]
             return (
                 knobs["team"] <= knobs["threads"]
                 and knobs["team"] * knobs["unroll"] < 2 * runs
@@ -99,13 +83,13 @@ class Gemv(Template[Gpu]):
             )
 
         teams = threads.powers_of_two(1, 256)
-        columns = threads.powers_of_two(self._product.shortest_run, 4)
+        columns = threads.powers_of_two(self.product.shortest_run, 4)
         choices = {"threads": [64, 128, 256], "team": teams, "columns": columns}
         return Space(choices | {"unroll": [1, 2, 4]}, rule)
 
     def estimate(self, knobs: Knobs) -> Estimate:
         """A thread waits for memory once a turn, and once more for what its epilogue reads."""
-        product, teams, run = self._product, self._teams(knobs), self._run
+        product, teams, run = self.product, self._teams(knobs), self._run
         blocks = prod(self._grid(knobs))
         turns = self._turns(knobs)
         sums = product.rows * knobs["columns"]
@@ -140,7 +124,7 @@ class Gemv(Template[Gpu]):
 
         The team's first member then writes all of its sums.
         """
-        product, teams, run = self._product, self._teams(knobs), self._run
+        product, teams, run = self.product, self._teams(knobs), self._run
         rows, columns, span = product.rows, knobs["columns"], teams.count * knobs["columns"]
         together = product.shortest_run
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from functools import cached_property
 from typing import Any
 
@@ -16,11 +17,11 @@ from fusetune.core.workload import Workload
 from fusetune.schedules.cuda import instructions, threads
 from fusetune.schedules.cuda.instructions import WIDEST_BYTES, move
 from fusetune.schedules.cuda.occupancy import MEMORY_CYCLES, SCHEDULERS, LaunchCost, fits
-from fusetune.schedules.cuda.product import Product
+from fusetune.schedules.cuda.product import ProductTemplate
 from fusetune.schedules.cuda.templates.window import IntegerDepthwise
 from fusetune.schedules.cuda.tensor import Tensor, Writer, run_length
 from fusetune.schedules.cuda.threads import WARP
-from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
+from fusetune.schedules.template import Estimate, Knobs, Launch, Space
 from fusetune.tir.statements import (
     Buffer,
     Expr,
@@ -50,7 +51,7 @@ _PRODUCTS_PER_CYCLE, _LOAD_INSTRUCTIONS, _WRITE_INSTRUCTIONS = 2048, 12, 12
 _OTHER_REGISTERS = 64
 
 
-class IntegerGemm(Template[Gpu]):
+class IntegerGemm(ProductTemplate):
     """A block of `warps_down` × `warps_across` warps has a tile of the result. Each warp has
     `fragments` × 16 of its rows and `strips` × 32 of its columns:
 
@@ -71,31 +72,30 @@ class IntegerGemm(Template[Gpu]):
         return not IntegerDepthwise.applies(workload, device)
 
     @cached_property
-    def _product(self) -> Product:
-        return Product(self.workload, pack_along_depth=True)
-
-    @cached_property
     def _piece(self) -> int:
         """How many bytes of the left operand one load takes."""
-        left = self._product.left
+        left = self.product.left
         return gcd(run_length(left.view, 2, left.dtype), left.tap_depth)
 
     @cached_property
     def _packed_shape(self) -> tuple[int, int, int]:
         """The weights are [batch, column, depth]. Each column's total follows them, in int32."""
-        product = self._product
+        product = self.product
         columns, depth = ceil_div(product.columns, _STRIP), ceil_div(product.depth, _SLAB)
         return product.batch, columns * _STRIP, depth * _SLAB
 
     def pack(self, knobs: Knobs, position: int, buffer: NDArray[Any]) -> NDArray[Any]:
         if position != 1:
             return buffer
-        (batch, _, depth), lines = self._packed_shape, self._product.pack(position, buffer)
+        (batch, _, depth), lines = self._packed_shape, self.product.pack(position, buffer)
         weights = np.zeros(self._packed_shape, np.int8)
         weights[:, : lines.shape[1], : lines.shape[2]] = lines
         # Lane q gets columns 2q and 2q + 1 of each of a strip's four fragments.
         by_fragment = weights.reshape(batch, -1, 4, 4, 2, depth).swapaxes(2, 3)
         return np.concatenate([by_fragment.ravel(), weights.sum(2, np.int32).ravel().view(np.int8)])
+
+    def packing(self, knobs: Knobs) -> Hashable:
+        return self.name
 
     def _tile(self, knobs: Knobs) -> tuple[int, int, int]:
         """Return a block's rows, columns and threads."""
@@ -115,7 +115,7 @@ class IntegerGemm(Template[Gpu]):
         return _OTHER_REGISTERS + 16 * fragments * strips + 4 * fragments + 8 * strips + held
 
     def define_space(self) -> Space:
-        rows, columns = self._product.rows, self._product.columns
+        rows, columns = self.product.rows, self.product.columns
 
         def rule(knobs: Knobs) -> bool:
             height, width, count = self._tile(knobs)
@@ -130,12 +130,11 @@ class IntegerGemm(Template[Gpu]):
         return Space(choices | {"fragments": [1, 2, 4], "strips": [1, 2]}, rule)
 
     def launches(self, knobs: Knobs) -> list[Launch]:
-        (rows, columns, count), product = self._tile(knobs), self._product
-        grid = product.batch, ceil_div(product.rows, rows), ceil_div(product.columns, columns)
-        return [Launch(grid, count)]
+        rows, columns, count = self._tile(knobs)
+        return [Launch(self.product.tiles(rows, columns), count)]
 
     def estimate(self, knobs: Knobs) -> Estimate:
-        (rows, columns, count), product = self._tile(knobs), self._product
+        (rows, columns, count), product = self._tile(knobs), self.product
         blocks, depth = self.launches(knobs)[0].blocks, self._packed_shape[2]
         slabs, results = depth // _SLAB, rows * columns
         each = _LOAD_INSTRUCTIONS * slabs * sum(self._turns(knobs))
@@ -156,7 +155,7 @@ class IntegerGemm(Template[Gpu]):
         ).estimate(self.device, slabs=slabs, piece=self._piece)
 
     def emit(self, knobs: Knobs) -> PrimFunc:
-        (rows, columns, _), product = self._tile(knobs), self._product
+        (rows, columns, _), product = self._tile(knobs), self.product
         batches, packed_columns, depth = self._packed_shape
         fragments, strips = knobs["fragments"], knobs["strips"]
 
@@ -220,13 +219,13 @@ class IntegerGemm(Template[Gpu]):
                     (sums, 4 * (i * 2 * pairs + j)),
                     (left, 4 * i),
                     (right, 2 * j),
-                    self._product.left.dtype,
+                    self.product.left.dtype,
                 )
 
     def _emit_results(
         self, knobs: Knobs, writer: Writer, sums: Buffer, first: tuple[Index, Index, Index]
     ) -> None:
-        product, strips = self._product, knobs["strips"]
+        product, strips = self.product, knobs["strips"]
         with unrolled(2 * knobs["fragments"]) as half, unrolled(strips) as strip:
             row, column = let(first[1] + half * (_ROWS // 2)), let(first[2] + strip * _STRIP)
             start = (half // 2 * strips + strip) * 2 * _RUN + half % 2 * 2
@@ -271,7 +270,7 @@ class _Slabs:
                 yield held, let(number // in_a_line), let(number % in_a_line * piece)
 
     def load(self, slab: Index) -> None:
-        product, (_, columns, depth) = self._gemm._product, self._gemm._packed_shape
+        product, (_, columns, depth) = self._gemm.product, self._gemm._packed_shape
         (left, right), (batch, first_row, first_column) = self._sources, self._corner
         for held, line, place in self._shares(0):
             row, k = let(first_row + line), let(slab * _SLAB + place)

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 
-from fusetune.core import families
 from fusetune.core.device import Gpu
 from fusetune.core.workload import Workload
 from fusetune.schedules.cuda.gemm import Gemm
-from fusetune.schedules.cuda.product import Product
 from fusetune.schedules.cuda.threads import WARP
 from fusetune.schedules.cuda.warp_product import CoreProduct, TensorProduct, WarpProduct
 from fusetune.schedules.template import Knobs
@@ -21,15 +18,11 @@ class CoreGemm(Gemm):
 
     name = "cuda.gemm"
     revision = 1
-    computes = (families.Matmul, families.Conv)
+    packs_along_depth = False
 
     @classmethod
     def accepts(cls, workload: Workload, device: Gpu) -> bool:
         return not workload.precision.on_tensor_cores and not is_depthwise(workload)
-
-    @cached_property
-    def product(self) -> Product:
-        return Product(self.workload, pack_along_depth=False)
 
     def warp_choices(self) -> Mapping[str, Sequence[int]]:
         sizes = [2, 4, 8]
@@ -52,15 +45,10 @@ class TensorGemm(Gemm):
 
     name = "cuda.tensor_gemm"
     revision = 1
-    computes = (families.Matmul, families.Conv)
 
     @classmethod
     def accepts(cls, workload: Workload, device: Gpu) -> bool:
         return workload.precision.on_tensor_cores and not is_depthwise(workload)
-
-    @cached_property
-    def product(self) -> Product:
-        return Product(self.workload, pack_along_depth=True)
 
     def warp_choices(self) -> Mapping[str, Sequence[int]]:
         return {"warp_rows": [16, 32, 64], "warp_columns": [16, 32, 64], "depth": [16, 32, 64]}

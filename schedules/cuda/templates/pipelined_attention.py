@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from math import prod
 
 from tvm import tirx
@@ -16,8 +15,8 @@ from fusetune.core.size import most
 from fusetune.core.workload import Workload
 from fusetune.schedules import online_softmax
 from fusetune.schedules.cuda import hopper, instructions, occupancy, threads
+from fusetune.schedules.cuda.attention import AttentionNest
 from fusetune.schedules.cuda.occupancy import MEMORY_CYCLES, OVERLAPPED_SECONDS, LaunchCost
-from fusetune.schedules.cuda.product import Factor
 from fusetune.schedules.cuda.register_softmax import RegisterSoftmax
 from fusetune.schedules.cuda.staging import Stager, Staging
 from fusetune.schedules.cuda.swizzle import (
@@ -27,8 +26,7 @@ from fusetune.schedules.cuda.swizzle import (
     SwizzledTile,
     aligned_shared,
 )
-from fusetune.schedules.cuda.templates.attention import attention_factors
-from fusetune.schedules.cuda.tensor import Tensor, Writer
+from fusetune.schedules.cuda.tensor import Tensor
 from fusetune.schedules.cuda.threads import WARP, Place
 from fusetune.schedules.cuda.warpgroup_product import (
     SLAB,
@@ -38,8 +36,8 @@ from fusetune.schedules.cuda.warpgroup_product import (
     WarpgroupProduct,
     warpgroup_of,
 )
-from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
-from fusetune.tir.statements import Buffer, Index, ceil_div, define, let, parameter, registers, when
+from fusetune.schedules.template import Estimate, Knobs, Launch, Space
+from fusetune.tir.statements import Buffer, Index, ceil_div, define, let, registers, when
 
 _OTHER_REGISTERS = 50
 _SCORE_CYCLES, _STEP_CYCLES, _MASK_CYCLES = 8, 2, 4
@@ -81,7 +79,7 @@ class _Plan:
         return _OTHER_REGISTERS + self.scoring.sums * 5 // 4 + self.mixing.sums + loading
 
 
-class PipelinedAttention(Template[Gpu]):
+class PipelinedAttention(AttentionNest):
     """Each of a block's `groups` of four warps has 64 queries of one head. Hopper uses wgmma.
 
     stage the queries
@@ -97,15 +95,10 @@ class PipelinedAttention(Template[Gpu]):
 
     name = "cuda.pipelined_attention"
     revision = 1
-    computes = (families.Attention,)
 
     @classmethod
     def accepts(cls, workload: Workload, device: Gpu) -> bool:
         return workload.precision.on_tensor_cores and device.capability >= instructions.ASYNC_FROM
-
-    @cached_property
-    def _factors(self) -> list[Factor]:
-        return attention_factors(self.workload)
 
     @property
     def _overlaps(self) -> bool:
@@ -116,11 +109,8 @@ class PipelinedAttention(Template[Gpu]):
         (q, k, v), keys, height = self._factors, knobs["keys"], SLAB * knobs["groups"]
         (batch, queries, depth), (_, features, length) = q.view.shape, v.view.shape
         depth, features = (ceil_div(most(each), LINE) * LINE for each in (depth, features))
-        dtype, capability, is_line = (
-            self.workload.precision.dtype,
-            self.device.capability,
-            keys >= LINE,
-        )
+        dtype, capability = self.workload.precision.dtype, self.device.capability
+        is_line = keys >= LINE
         along_depth = (
             (q.along_depth, k.along_depth or not is_line),
             (True, v.along_depth and is_line),
@@ -168,12 +158,8 @@ class PipelinedAttention(Template[Gpu]):
 
     def estimate(self, knobs: Knobs) -> Estimate:
         """A warpgroup's products and softmax take turns, and overlap only with those of others."""
-        workload, plan, keys, groups = (
-            self.workload,
-            self._plan(knobs),
-            knobs["keys"],
-            knobs["groups"],
-        )
+        workload, plan = self.workload, self._plan(knobs)
+        keys, groups = knobs["keys"], knobs["groups"]
         chunks = ceil_div(self._factors[1].view.shape[1], keys)
         if workload.attributes(families.Attention).causal is not None:
             chunks = min(chunks, (chunks + ceil_div(groups * SLAB, keys) + 1) // 2)
@@ -219,12 +205,10 @@ class PipelinedAttention(Template[Gpu]):
         return [Launch(plan.grid, plan.threads)]
 
     def emit(self, knobs: Knobs) -> PrimFunc:
-        workload, plan = self.workload, self._plan(knobs)
+        plan = self._plan(knobs)
 
         def body() -> None:
-            sources = [parameter(each.size, each.dtype) for each in self._factors]
-            masks = [Tensor.declare(each, lambda view: view) for each in workload.operands[3:]]
-            writer = Writer.declare(workload, lambda view: view)
+            sources, masks, writer = self._declare()
             with threads.launch(*self.launches(knobs)) as ((number, batch), thread):
                 with threads.leave_room_for(knobs["resident"]):
                     if self._overlaps:
@@ -244,12 +228,8 @@ class PipelinedAttention(Template[Gpu]):
         origin: tuple[Index, Index],
         thread: Index,
     ) -> RegisterSoftmax:
-        plan, keys, ahead, (batch, top) = (
-            self._plan(knobs),
-            knobs["keys"],
-            knobs["stages"] - 1,
-            origin,
-        )
+        plan, (batch, top) = self._plan(knobs), origin
+        keys, ahead = knobs["keys"], knobs["stages"] - 1
         memory, start = aligned_shared(plan.shared_size, plan.scoring.dtype)
         own, lane = let(warpgroup_of(thread) * SLAB), let(thread % WARPGROUP)
         needed = online_softmax.keys_needed(self.workload, top + plan.queries.tile.outer - 1)
@@ -273,11 +253,7 @@ class PipelinedAttention(Template[Gpu]):
         softmax = RegisterSoftmax(
             self.workload, plan.scoring, plan.mixing, (batch, top + own), lane
         )
-        longest, each = ceil_div(self._factors[1].view.shape[1], keys), plan.mixing.additions(keys)
-        with (
-            softmax.long_sums(longest * each) as summing,
-            summing.loop(chunks, each, longest=longest, kind=threads.rolled) as chunk,
-        ):
+        with softmax.chunks(chunks) as chunk:
             instructions.wait_for_async_groups(ahead - 1)
             plan.scoring.publish_tiles()
             # This also says that all warps have left the slot that is filled next.

@@ -11,27 +11,26 @@ from numpy.typing import NDArray
 from tvm import tirx
 from tvm.tirx import PrimFunc
 
-from fusetune.core import families
 from fusetune.core.device import WGMMA_CAPABILITY, Gpu
 from fusetune.core.size import live
 from fusetune.core.workload import Workload
 from fusetune.schedules.cuda import occupancy, threads
 from fusetune.schedules.cuda.feeds import PackedWeights
-from fusetune.schedules.cuda.product import Product
+from fusetune.schedules.cuda.product import ProductTemplate
 from fusetune.schedules.cuda.staging import Staging
 from fusetune.schedules.cuda.swizzle import LINE
 from fusetune.schedules.cuda.tensor_maps import TensorMap
 from fusetune.schedules.cuda.warpgroup_block import Arguments, Block
 from fusetune.schedules.cuda.warpgroup_plan import Loads, Plan
 from fusetune.schedules.cuda.warpgroup_product import SLAB, WARPGROUP, WarpgroupProduct
-from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
+from fusetune.schedules.template import Estimate, Knobs, Launch, Space
 from fusetune.schedules.windows import is_depthwise
 from fusetune.tir.statements import ceil_div, define
 
 _MOST_SUMS = 128
 
 
-class WarpgroupGemm(Template[Gpu]):
+class WarpgroupGemm(ProductTemplate):
     """One or two warpgroups compute a tile of `rows` × `columns`, in steps of 64 of the depth.
 
     cluster for tile, or with `persistent` for several in turn:
@@ -44,16 +43,11 @@ class WarpgroupGemm(Template[Gpu]):
 
     name = "cuda.warpgroup_gemm"
     revision = 1
-    computes = (families.Matmul, families.Conv)
 
     @classmethod
     def accepts(cls, workload: Workload, device: Gpu) -> bool:
         is_hopper = device.capability == WGMMA_CAPABILITY
         return is_hopper and workload.precision.on_tensor_cores and not is_depthwise(workload)
-
-    @cached_property
-    def product(self) -> Product:
-        return Product(self.workload, pack_along_depth=True)
 
     @cached_property
     def _packs(self) -> bool:
@@ -130,7 +124,7 @@ class WarpgroupGemm(Template[Gpu]):
 
     def packing(self, knobs: Knobs) -> Hashable:
         weights = self._plan(knobs).weights
-        return (self.name, weights.size) if weights else self.product.packing
+        return (self.name, weights.size) if weights else super().packing(knobs)
 
     def fits_ranges(self, knobs: Knobs) -> bool:
         """A range's small sizes are too small for a tensor map."""
