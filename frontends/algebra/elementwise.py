@@ -11,6 +11,7 @@ import numpy as np
 from tvm import relax, te, tirx
 
 from fusetune.core.region import are_equal
+from fusetune.frontends.algebra.literals import literals_of
 from fusetune.frontends.algebra.tensor import (
     Number,
     Requirement,
@@ -20,7 +21,6 @@ from fusetune.frontends.algebra.tensor import (
     derived,
     emit,
     emit_kernel,
-    literals_of,
     tabled,
     tables_of,
     zeros,

@@ -7,12 +7,13 @@ A literal is compiled into its kernel, and so is in that kernel's records. A wei
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import ml_dtypes
 import numpy as np
 
 from fusetune.core.arrays import Array
-from fusetune.frontends.algebra.tensor import Tensor
+from fusetune.frontends.algebra.tensor import Tensor, arrays_of
 
 _LARGEST_ROOTED = 1024
 _POWERS = (-1, 2, -2, 4, -4)
@@ -53,3 +54,10 @@ def judged(constant: Tensor) -> Tensor:
     assert constant.array is not None
     constant.is_weight = holds_weights(constant.array)
     return constant
+
+
+def literals_of(tensors: Sequence[Tensor]) -> list[float] | None:
+    """Return their values, if all are scalars that may become an operator's attributes."""
+    if (arrays := arrays_of(tensors)) is None or any(x.rank or x.is_weight for x in tensors):
+        return None
+    return list(map(float, arrays))

@@ -11,6 +11,7 @@ from tvm import relax
 from fusetune.core.region import are_equal, are_fixed, is_within, maximum
 from fusetune.frontends.algebra.borders import bordered
 from fusetune.frontends.algebra.indexing import take
+from fusetune.frontends.algebra.literals import literals_of
 from fusetune.frontends.algebra.tensor import (
     Number,
     Tensor,
@@ -18,7 +19,6 @@ from fusetune.frontends.algebra.tensor import (
     check_shape,
     derived,
     emit,
-    literals_of,
     tabled,
     tables_of,
 )

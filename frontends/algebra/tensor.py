@@ -29,7 +29,7 @@ from fusetune.operators.calls import shape_of
 from fusetune.operators.kernels import call_kernel
 from fusetune.operators.shapes import broadcast_shapes, kept_by_slice
 from fusetune.operators.tables import table_of
-from fusetune.tir.sizes import formula, has_known_shape, table, variable
+from fusetune.tir.sizes import formula, has_known_shape, variable
 
 MOST_ELEMENTS = 2**32
 MOST_AXES = 32
@@ -469,13 +469,6 @@ def tables_of(tensors: Sequence[Tensor], whole: Container[int] = ()) -> list[Arr
     return tables if is_stored else None
 
 
-def literals_of(tensors: Sequence[Tensor]) -> list[float] | None:
-    """Return their values, if all are scalars that may become an operator's attributes."""
-    if (arrays := arrays_of(tensors)) is None or any(x.rank or x.is_weight for x in tensors):
-        return None
-    return list(map(float, arrays))
-
-
 def combine(
     numpy: Callable[..., Any], op: Callable[..., Any], first: Tensor, *rest: Tensor | Number
 ) -> Tensor:
@@ -490,32 +483,3 @@ def combine(
         result = np.asarray(numpy(*arrays))
     typed = result if result.dtype == bool else result.astype(first.dtype, copy=False)
     return tabled(typed, shape, tensors)
-
-
-def known(value: Any, what: str) -> Array:
-    """Return the values of an operand or an attribute that has to be known at build time."""
-    if not isinstance(value, Tensor):
-        return np.asarray(value)
-    if value.array is None and (own := terms_of_sizes(value.expr)):
-        tables = list(map(table, own))
-        for each in tables:
-            current().only(each, f"its {what}")
-        return np.array([each.flat[0] for each in tables], value.dtype).reshape(value.shape)
-    if value.array is None:
-        raise ValueError(
-            f"its {what} depends on the values of the inputs, and a module needs it to be fixed; "
-            "make it a constant"
-        )
-    return value.array
-
-
-def integers(value: Any, what: str) -> list[int]:
-    """Like `known`, but any of them may be a Size."""
-    x = value if isinstance(value, Tensor) else Tensor(value)
-    return x.formulas or list(map(int, known(x, what).flat))
-
-
-def integer(value: Any, what: str) -> int:
-    if len(values := integers(value, what)) != 1:
-        raise ValueError(f"its {what} must be one number, not {len(values)}")
-    return values[0]

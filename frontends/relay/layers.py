@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fusetune.frontends.algebra import elementwise as el
-from fusetune.frontends.algebra.converters import Converter
+from fusetune.frontends.algebra.converters import Converter, integer
 from fusetune.frontends.algebra.layers import activations as act
 from fusetune.frontends.algebra.layers import norms, pools, resampling
 from fusetune.frontends.algebra.layers.convolutions import convolve, convolve_transposed, lengthened
@@ -19,7 +19,7 @@ from fusetune.frontends.algebra.products import matmul
 from fusetune.frontends.algebra.reductions import softmax
 from fusetune.frontends.algebra.shapes import along, pad
 from fusetune.frontends.algebra.symbols import ratio
-from fusetune.frontends.algebra.tensor import Tensor, integer
+from fusetune.frontends.algebra.tensor import Tensor
 
 Sizes = Sequence[int] | None
 

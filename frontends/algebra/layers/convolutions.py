@@ -12,13 +12,14 @@ from tvm import relax
 
 from fusetune.core.arrays import Array
 from fusetune.core.region import are_fixed
+from fusetune.frontends.algebra.converters import known
 from fusetune.frontends.algebra.indexing import take
 from fusetune.frontends.algebra.layers.folding import col2im
 from fusetune.frontends.algebra.layers.sampling import sample_grid
 from fusetune.frontends.algebra.layers.windows import Window, geometry
 from fusetune.frontends.algebra.products import matmul
 from fusetune.frontends.algebra.shapes import along, concat, flip, pad, unsqueeze
-from fusetune.frontends.algebra.tensor import Tensor, emit, known, layer_result
+from fusetune.frontends.algebra.tensor import Tensor, emit, layer_result
 
 _WHOLE = [(0, 0), (0, 0)]
 

@@ -15,13 +15,14 @@ from fusetune.core.arrays import Array
 from fusetune.core.region import are_fixed, current
 from fusetune.core.size import exact_quotient
 from fusetune.frontends.algebra import elementwise as el
+from fusetune.frontends.algebra.converters import known
 from fusetune.frontends.algebra.indexing import gather, look_up, positions, take
 from fusetune.frontends.algebra.layers.resampling import weigh
 from fusetune.frontends.algebra.layers.strides import strided
 from fusetune.frontends.algebra.layers.windows import Window, geometry
 from fusetune.frontends.algebra.reductions import arg_extremum, reduce
 from fusetune.frontends.algebra.shapes import pad, unsqueeze
-from fusetune.frontends.algebra.tensor import Tensor, emit, emit_kernel, known
+from fusetune.frontends.algebra.tensor import Tensor, emit, emit_kernel
 from fusetune.tir.sizes import variable
 
 

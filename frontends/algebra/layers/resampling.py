@@ -12,11 +12,12 @@ from tvm import relax, te, tirx
 from fusetune.core.region import are_fixed, current
 from fusetune.core.size import exact_quotient
 from fusetune.frontends.algebra import elementwise as el
+from fusetune.frontends.algebra.converters import integer
 from fusetune.frontends.algebra.indexing import look_up
 from fusetune.frontends.algebra.reductions import reduce
 from fusetune.frontends.algebra.shapes import repeat
 from fusetune.frontends.algebra.symbols import settled
-from fusetune.frontends.algebra.tensor import Tensor, emit, emit_kernel, integer, iota
+from fusetune.frontends.algebra.tensor import Tensor, emit, emit_kernel, iota
 from fusetune.tir.sizes import formula, shape_expr, variable
 
 _LONGEST_AXIS = 2**24

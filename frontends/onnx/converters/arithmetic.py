@@ -13,13 +13,13 @@ from fusetune.frontends.algebra import elementwise as el
 from fusetune.frontends.algebra import reductions
 from fusetune.frontends.algebra.algorithms.linear_systems import lu_factor
 from fusetune.frontends.algebra.algorithms.scans import scan
-from fusetune.frontends.algebra.converters import Converter
+from fusetune.frontends.algebra.converters import Converter, integer, integers
 from fusetune.frontends.algebra.indexing import positions
 from fusetune.frontends.algebra.layers import activations as act
 from fusetune.frontends.algebra.products import einsum, matmul, scaled
 from fusetune.frontends.algebra.reductions import reduce
 from fusetune.frontends.algebra.shapes import flip
-from fusetune.frontends.algebra.tensor import Tensor, integer, integers, iota, zeros
+from fusetune.frontends.algebra.tensor import Tensor, iota, zeros
 from fusetune.frontends.onnx.converters.node import Node, dtype_name
 from fusetune.frontends.onnx.precision import cast, source_dtype
 

@@ -19,11 +19,11 @@ from fusetune.core.errors import data_dependent
 from fusetune.core.region import are_equal, unrolled
 from fusetune.frontends.algebra import elementwise as el
 from fusetune.frontends.algebra import shapes
-from fusetune.frontends.algebra.converters import Converter, convert
+from fusetune.frontends.algebra.converters import Converter, convert, integer, integers
 from fusetune.frontends.algebra.lengths import with_length
 from fusetune.frontends.algebra.live_shapes import chosen, is_live_on, joined
 from fusetune.frontends.algebra.symbols import bounds, entries, settled
-from fusetune.frontends.algebra.tensor import Tensor, integer, integers
+from fusetune.frontends.algebra.tensor import Tensor
 from fusetune.frontends.algebra.trace import CURRENT, Branch
 from fusetune.frontends.onnx.converters.node import Node
 from fusetune.frontends.onnx.precision import like

@@ -13,7 +13,7 @@ from fusetune.core.region import maximum, minimum
 from fusetune.core.size import most
 from fusetune.frontends.algebra import elementwise as el
 from fusetune.frontends.algebra import live_shapes, shapes
-from fusetune.frontends.algebra.converters import Converter
+from fusetune.frontends.algebra.converters import Converter, integer, integers, known
 from fusetune.frontends.algebra.lengths import length_of, with_length
 from fusetune.frontends.algebra.live_shapes import (
     is_live_on,
@@ -30,14 +30,7 @@ from fusetune.frontends.algebra.symbols import (
     entries,
     settled,
 )
-from fusetune.frontends.algebra.tensor import (
-    MOST_ELEMENTS,
-    Tensor,
-    integer,
-    integers,
-    iota,
-    known,
-)
+from fusetune.frontends.algebra.tensor import MOST_ELEMENTS, Tensor, iota
 from fusetune.frontends.onnx.converters.node import Node
 from fusetune.frontends.onnx.precision import like
 from fusetune.operators.shapes import broadcast_shapes

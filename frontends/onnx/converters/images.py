@@ -9,7 +9,7 @@ from typing import Any
 
 from fusetune.core.region import maximum
 from fusetune.frontends.algebra import elementwise as el
-from fusetune.frontends.algebra.converters import Converter, convert
+from fusetune.frontends.algebra.converters import Converter, convert, integers
 from fusetune.frontends.algebra.indexing import positions, scatter, take
 from fusetune.frontends.algebra.layers import pools
 from fusetune.frontends.algebra.layers.convolutions import (
@@ -21,7 +21,7 @@ from fusetune.frontends.algebra.layers.convolutions import (
 from fusetune.frontends.algebra.layers.folding import col2im
 from fusetune.frontends.algebra.layers.windows import Window, make_windows
 from fusetune.frontends.algebra.reductions import reduce
-from fusetune.frontends.algebra.tensor import Tensor, integers, iota
+from fusetune.frontends.algebra.tensor import Tensor, iota
 from fusetune.frontends.onnx.converters.node import Node
 
 Sizes = Sequence[int] | None

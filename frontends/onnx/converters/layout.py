@@ -9,10 +9,10 @@ import numpy as np
 
 from fusetune.frontends.algebra import elementwise as el
 from fusetune.frontends.algebra import indexing, shapes
-from fusetune.frontends.algebra.converters import Converter
+from fusetune.frontends.algebra.converters import Converter, integer, integers, known
 from fusetune.frontends.algebra.literals import judged
 from fusetune.frontends.algebra.live_shapes import indexable, matched
-from fusetune.frontends.algebra.tensor import Tensor, integer, integers, iota, known
+from fusetune.frontends.algebra.tensor import Tensor, iota
 from fusetune.frontends.onnx.converters.node import dtype_name
 from fusetune.frontends.onnx.precision import cast, source_dtype
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from fusetune.core.region import are_equal, maximum
 from fusetune.frontends.algebra import elementwise as el
-from fusetune.frontends.algebra.converters import Converter
+from fusetune.frontends.algebra.converters import Converter, integer
 from fusetune.frontends.algebra.indexing import positions, scatter, take
 from fusetune.frontends.algebra.layers.attention import attend, causal_mask, share_heads
 from fusetune.frontends.algebra.products import matmul
@@ -22,7 +22,7 @@ from fusetune.frontends.algebra.shapes import (
     stack,
     unsqueeze,
 )
-from fusetune.frontends.algebra.tensor import Tensor, integer, iota
+from fusetune.frontends.algebra.tensor import Tensor, iota
 
 
 def _heads(x: Tensor, count: int) -> Tensor:

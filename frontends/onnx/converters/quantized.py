@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from fusetune.core.arrays import Array
-from fusetune.frontends.algebra.converters import Converter, convert
+from fusetune.frontends.algebra.converters import Converter, convert, known
 from fusetune.frontends.algebra.indexing import take
 from fusetune.frontends.algebra.layers.codes import decoded
 from fusetune.frontends.algebra.layers.quantizers import dequantize, quantize
 from fusetune.frontends.algebra.products import linear, matmul
 from fusetune.frontends.algebra.shapes import along, repeat
-from fusetune.frontends.algebra.tensor import Tensor, derived, known
+from fusetune.frontends.algebra.tensor import Tensor, derived
 from fusetune.frontends.onnx.converters import images
 from fusetune.frontends.onnx.converters.node import dtype_name
 from fusetune.frontends.onnx.precision import declared, source_dtype

@@ -11,14 +11,14 @@ import numpy as np
 
 from fusetune.core.arrays import Array
 from fusetune.frontends.algebra import elementwise as el
-from fusetune.frontends.algebra.converters import Converter
+from fusetune.frontends.algebra.converters import Converter, integer, integers, known
 from fusetune.frontends.algebra.layers import resampling
 from fusetune.frontends.algebra.layers.regions import roi_align
 from fusetune.frontends.algebra.layers.sampling import sample_grid
 from fusetune.frontends.algebra.live_shapes import matched
 from fusetune.frontends.algebra.shapes import along, select
 from fusetune.frontends.algebra.symbols import ratio, settled
-from fusetune.frontends.algebra.tensor import Tensor, integer, integers, known
+from fusetune.frontends.algebra.tensor import Tensor
 from fusetune.frontends.onnx.converters.node import Node
 
 

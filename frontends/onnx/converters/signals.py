@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from fusetune.frontends.algebra.algorithms.fourier import dft
-from fusetune.frontends.algebra.converters import Converter
+from fusetune.frontends.algebra.converters import Converter, integer, known
 from fusetune.frontends.algebra.indexing import take
 from fusetune.frontends.algebra.shapes import along, pad, select, stack, unsqueeze
-from fusetune.frontends.algebra.tensor import Tensor, integer, iota, known
+from fusetune.frontends.algebra.tensor import Tensor, iota
 from fusetune.frontends.onnx.converters.node import Node, dtype_name
 from fusetune.frontends.onnx.precision import cast
 

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 
 from fusetune.frontends.algebra import elementwise as el
-from fusetune.frontends.algebra.converters import Converter
+from fusetune.frontends.algebra.converters import Converter, integer
 from fusetune.frontends.algebra.layers import quantizers
 from fusetune.frontends.algebra.reductions import reduce
 from fusetune.frontends.algebra.shapes import along, repeat
-from fusetune.frontends.algebra.tensor import Tensor, integer
+from fusetune.frontends.algebra.tensor import Tensor
 from fusetune.frontends.torch.converters.node import as_tensor, dtype_name
 
 NAMESPACE = "quantized_decomposed::"
