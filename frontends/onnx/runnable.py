@@ -7,9 +7,8 @@ rounded before a jump: ONNX Runtime lacks bfloat16, and rounds float16 only wher
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 
-import numpy as np
 import onnx
 import onnx.inliner
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
@@ -43,15 +42,16 @@ def _constants(model: ModelProto) -> Iterator[TensorProto]:
     yield from (each.t for node in model_nodes(model) for each in node.attribute)
 
 
-def _type_attributes(node: NodeProto) -> list[onnx.AttributeProto]:
-    return [each for each in node.attribute if each.name in ("to", "dtype") and each.i in HALVES]
+def _type_attributes(model: ModelProto) -> list[onnx.AttributeProto]:
+    attributes = (each for node in model_nodes(model) for each in node.attribute)
+    return [each for each in attributes if each.name in ("to", "dtype")]
 
 
 def _has_halves(model: ModelProto) -> bool:
     return (
         any(each.type.tensor_type.elem_type in HALVES for each in model.graph.input)
         or any(each.data_type in HALVES for each in _constants(model))
-        or any(map(_type_attributes, model_nodes(model)))
+        or any(each.i in HALVES for each in _type_attributes(model))
     )
 
 
@@ -118,22 +118,28 @@ def _exposed(graph: GraphProto, types: Mapping[str, int], names: set[str]) -> se
     return names
 
 
-def _widen(model: ModelProto, types: Mapping[str, int]) -> None:
-    exposed = _exposed(model.graph, types, set())
+def retype(model: ModelProto, old: Container[int], new: int) -> None:
+    """Give all its values, constants and casts of the `old` types the `new` one."""
     for each in _values(model):
         for kind in (each.type.tensor_type, each.type.sequence_type.elem_type.tensor_type):
-            if kind.elem_type in HALVES:
-                kind.elem_type = TensorProto.FLOAT
+            if kind.elem_type in old:
+                kind.elem_type = new
     for tensor in _constants(model):
-        if tensor.data_type in HALVES:
-            wide = numpy_helper.to_array(tensor).astype(np.float32)
+        if tensor.data_type in old:
+            wide = numpy_helper.to_array(tensor).astype(dtype_name(new))
             tensor.CopyFrom(numpy_helper.from_array(wide, tensor.name))
+    for attribute in _type_attributes(model):
+        if attribute.i in old:
+            attribute.i = new
+
+
+def _widen(model: ModelProto, types: Mapping[str, int]) -> None:
+    exposed = _exposed(model.graph, types, set())
+    retype(model, HALVES, TensorProto.FLOAT)
     for graph in graphs(model):
         nodes = []
         for node in graph.node:
             nodes.append(node)
-            for attribute in _type_attributes(node):
-                attribute.i = TensorProto.FLOAT
             for i, name in enumerate(node.output):
                 if types.get(name) in HALVES and (name in exposed or "Cast" in node.op_type):
                     node.output[i], half = f"{name}/unrounded", f"{name}/rounded"
