@@ -57,7 +57,7 @@ from harness.engines import ENGINES, PEERS, Inputs, Subject, available_engines
 from harness.traffic import compare_on_traffic, describe_classes, inputs_at
 from harness.turns import busy_neighbour, compare
 
-LANGUAGE_MODEL = f"{Path(__file__).with_name('architectures.py')}:llama_1b"
+LANGUAGE_MODEL = f"{Path(__file__).parent / 'models' / 'architectures.py'}:llama_1b"
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,5 @@
 import json
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -42,6 +43,11 @@ def test_a_gpu_gets_both_batches_both_halves_and_a_language_model():
         for batch in (1, 32)
         for precision in ("fp16", "bf16")
     )
+
+
+def test_the_language_model_of_a_gpus_runs_is_where_they_look():
+    file, _, name = runpy.run_path(SCRIPT)["LANGUAGE_MODEL"].rpartition(":")
+    assert f"def {name}(" in Path(file).read_text()
 
 
 TINY_LLAMA = f"""
