@@ -18,7 +18,8 @@ def main() -> None:
     )
     name = parser.parse_args(sys.argv[1:2]).name
     sys.argv[:2] = [f"{sys.argv[0]} {name}"]
-    importlib.import_module(f"studies.{name}").main()
+    study, style = importlib.import_module(f"studies.{name}"), argparse.RawDescriptionHelpFormatter
+    study.main(argparse.ArgumentParser(description=study.__doc__, formatter_class=style))
 
 
 if __name__ == "__main__":

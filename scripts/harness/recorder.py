@@ -21,13 +21,10 @@ import numpy as np
 import fusetune
 from fusetune.backends.cuda.nvrtc import compile_cuda
 from fusetune.backends.registry import backend_for
-from fusetune.pipeline.options import BuildOptions
-from fusetune.pipeline.progress import Reporter
-from fusetune.pipeline.request import make_request
-from fusetune.pipeline.setting import prepare
-from fusetune.pipeline.stages import import_and_fuse
+from fusetune.formats.manifest import remove_manifest
+from fusetune.pipeline.selection import Selection
 from fusetune.schedules.template import Schedule
-from fusetune.search.task import Task, make_tasks
+from fusetune.search.task import Task
 from fusetune.system.driver import NoGpuError
 from fusetune.system.scratch import scratch_folder
 from models import every_template
@@ -42,7 +39,6 @@ _INT8_SETTINGS: dict[str, Mapping[str, Any]] = {
     "cpu-int8": _CPU | {"quantize": "int8", "quantize_bias": True},
     "sm_90-int8": {"target": "cuda:sm_90", "quantize": "int8-per-tensor"},
 }
-_FOOTER_BYTES = 48
 
 
 @dataclass(frozen=True)
@@ -69,34 +65,30 @@ def record(name: str, case: Case, folder: Path) -> None:
     with scratch_folder() as scratch, warnings.catch_warnings(action="ignore"):
         (log := scratch / "empty.jsonl").touch()
         options: dict[str, Any] = {**case.options, "log": log}
-        request = make_request(BuildOptions(case.model, case.examples, **options))
-        backend = prepare(request).backend
-        _, (graph,), _ = import_and_fuse(request, backend, Reporter(enabled=False))
         # NVRTC does not always compile one source alike, so a GPU's module keeps only the source,
         # and must not run.
         with (
             mock.patch("fusetune.backends.cuda.toolchain.Toolchain.fatbin", return_value=b""),
             mock.patch("fusetune.system.driver.local_gpu", side_effect=NoGpuError("it is hidden")),
+            mock.patch("fusetune.pipeline.stages.Selection", wraps=Selection) as selection,
         ):
             module = fusetune.build(case.model, case.examples, output=scratch / "m.so", **options)
         compile_cuda.cache_clear()
-        library = _without_manifest((scratch / "m.so").read_bytes())
+        # The manifest names versions, and may gain fields, with no change to the code.
+        remove_manifest(scratch / "m.so")
+        library = (scratch / "m.so").read_bytes()
+    candidates, *_ = selection.call_args.args
+    (graph,) = candidates.graphs
     lines = [
         f"{kernel.name} {kernel.ops} {kernel.template} {kernel.knobs}" for kernel in module.kernels
     ]
     lines += [f"{_digest(call.workload.key)} {call.inputs} {call.outputs}" for call in graph.calls]
     lines += [*map(str, graph.refusals), f"{graph.operators} operators, module {_digest(library)}"]
     (folder / f"{name}.txt").write_text("\n".join([*lines, ""]))
-    for task in make_tasks([graph], backend.device):
+    for task in candidates.tasks:
         path = folder / f"kernel-{task.device.isa}-{_digest(task.workload.key)}.txt"
         if not path.exists():
             path.write_text("\n".join([*_kernel(task), ""]))
-
-
-def _without_manifest(module: bytes) -> bytes:
-    """The manifest names versions, and may gain fields, with no change to the code."""
-    length = int.from_bytes(module[-_FOOTER_BYTES:][:8], "little")
-    return module[: -_FOOTER_BYTES - length]
 
 
 def _digest(data: str | bytes) -> str:

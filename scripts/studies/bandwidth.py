@@ -35,10 +35,7 @@ _KERNELS = {
 }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+def main(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2], help="default: 1 2")
     parser.add_argument("--log", help="the record log (default: fusetune's own)")
     options, rng = parser.parse_args(), np.random.default_rng(0)

@@ -57,10 +57,7 @@ def measure_space(task: Task, log: Path) -> RecordIndex:
     return index
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+def main(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--log", type=Path, required=True, help="where the times are kept")
     parser.add_argument("--threads", type=int, default=1, metavar="N", help="default: 1")
     options = parser.parse_args()

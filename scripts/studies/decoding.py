@@ -73,16 +73,11 @@ class Study:
             ways = product(self._files[scheme], [threads], [False, True], [prompt], [tokens])
             return max((partial(self._peer.rate, *each) for each in ways), key=lambda run: run())
 
+        backend = CpuBackend(CpuBackend.default_device(threads))
         turns: list[Callable[[], float]] = [partial(ours, 1, _TOKENS), theirs(0, _TOKENS)]
-        turns += [
-            partial(
-                billions_a_second, *reading_loop(CpuBackend(CpuBackend.default_device(threads)))
-            )
-        ]
+        turns += [partial(billions_a_second, *reading_loop(backend))]
         turns += [partial(ours, _PROMPT, 1), theirs(_PROMPT, 0)]
-        turns += [
-            partial(billions_a_second, *peak_loop(CpuBackend(CpuBackend.default_device(threads))))
-        ]
+        turns += [partial(billions_a_second, *peak_loop(backend))]
         ours(_PROMPT, 1)
         rounds = np.array([[turn() for turn in turns] for _ in range(self._options.rounds)]).T
         tokens, their_tokens, bandwidth, prompt, their_prompt, peak = rounds
@@ -164,10 +159,7 @@ def _perplexity(chunks: Array, logits: Callable[[Array], Array]) -> float:
     return float(np.exp(np.mean([torch.nn.functional.cross_entropy(*each) for each in pairs])))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+def main(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("what", choices=["speed", "perplexity"])
     add("--llama-cpp", type=Path, required=True, metavar="DIR", help="the folder of its programs")

@@ -126,10 +126,7 @@ def report(model: str, threads: int, log: str | None, folder: Path) -> None:
         print(f"attention, {tokens} tokens:", in_new_process(scratch, path), flush=True)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+def main(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="built-in, hf:ORG/NAME or FILE.py:NAME")
     parser.add_argument("--threads", type=int, default=2, metavar="N", help="default: 2")
     parser.add_argument("--log", help="the record log (default: fusetune's own)")

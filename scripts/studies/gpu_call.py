@@ -20,10 +20,7 @@ import fusetune
 _ROUNDS, _CALLS = 30, 2000
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+def main(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("modules", nargs="+", metavar="MODULE")
     calls = {}
     for path in parser.parse_args().modules:

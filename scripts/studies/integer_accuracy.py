@@ -17,10 +17,7 @@ import fusetune
 from fusetune.formats.npz import read_npz
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+def main(parser: argparse.ArgumentParser) -> None:
     for name in ("model", "quantized", "calibration", "test"):
         parser.add_argument(name)
     options = parser.parse_args()

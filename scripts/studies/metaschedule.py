@@ -16,7 +16,6 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
@@ -24,6 +23,8 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
+
+from harness.turns import time_round
 
 _SHARE, _TURNS = 20, 15
 _TRIALS_A_ROUND = 16
@@ -104,15 +105,6 @@ def _metaschedule(module: Any, seconds: float, folder: str) -> tuple[Any, float,
     return relax.VirtualMachine(built, tvm.cpu())["main"], spent, len(database)
 
 
-def _milliseconds(call: Callable[[], Any]) -> float:
-    times: list[float] = []
-    while sum(times) < 0.2 or len(times) < 3:
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return 1e3 * float(np.median(times))
-
-
 def compare(name: str, seconds: float, folder: str) -> dict[str, Any]:
     import tvm
 
@@ -130,7 +122,7 @@ def compare(name: str, seconds: float, folder: str) -> dict[str, Any]:
     ours, summary = _fusetune(network, x, min(spent, seconds) / _SHARE, folder)
     calls = partial(theirs, tvm.runtime.tensor(x.numpy())), partial(ours, x.numpy())
     np.testing.assert_allclose(calls[0]().numpy(), calls[1](), rtol=1e-2, atol=1e-3)
-    turns = np.median([list(map(_milliseconds, calls)) for _ in range(_TURNS)], axis=0)
+    turns = np.median([list(map(time_round, calls)) for _ in range(_TURNS)], axis=0)
     return {
         "model": name,
         "metaschedule": {"seconds": spent, "trials": trials, "ms": turns[0]},
@@ -158,12 +150,9 @@ def _fusetune(network: Any, x: Any, seconds: float, folder: str) -> tuple[Any, d
     }
 
 
-def main() -> None:
+def main(parser: argparse.ArgumentParser) -> None:
     from fusetune.system.host import physical_cores
 
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
     parser.add_argument("models", nargs="+", choices=["matmul", "convolution", "resnet18"])
     parser.add_argument(
         "--seconds", type=float, default=200, help="for MetaSchedule (default: 200)"

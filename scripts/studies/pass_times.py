@@ -5,6 +5,7 @@ python scripts/study.py pass_times
 
 from __future__ import annotations
 
+import argparse
 import time
 from collections.abc import Callable
 from typing import Any
@@ -78,7 +79,8 @@ def seconds(module: tvm.IRModule) -> float:
     return time.process_time() - start
 
 
-def main() -> None:
+def main(parser: argparse.ArgumentParser) -> None:
+    parser.parse_args()
     print(f"{'graph':18}    1,000   10,000  ratio")
     for step in (transformer, elementwise_chain, view_chain, towers, fan_out, growing_concat):
         # Both sizes get equal time, around the same moment, since a machine's speed drifts.

@@ -124,10 +124,7 @@ def _device(number: int) -> Gpu:
     return replace(next(iter(GPU_ARCHITECTURES.values())), model=f"device {number}")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+def main(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("space", type=Path, metavar="SPACE.csv.gz")
     add("--trials", type=int, default=100, metavar="N", help="default: 100")

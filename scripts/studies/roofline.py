@@ -27,18 +27,12 @@ class Product(torch.nn.Module):
         return a @ b
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+def main(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("sizes", nargs="+", type=int, metavar="N")
     parser.add_argument("--budget", default="1m", help="for each size (default: 1m)")
     parser.add_argument("--log", help="the record log (default: fusetune's own)")
-    options, rng, peak = (
-        parser.parse_args(),
-        np.random.default_rng(0),
-        peak_loop(CpuBackend(CpuBackend.default_device(1))),
-    )
+    options, rng = parser.parse_args(), np.random.default_rng(0)
+    peak = peak_loop(CpuBackend(CpuBackend.default_device(1)))
     for size in options.sizes:
         operands = tuple(aligned(rng.standard_normal((size, size), np.float32)) for _ in "ab")
         module = fusetune.tune(

@@ -19,10 +19,7 @@ from fusetune.runtime.latency import median_latency_ms
 _TURNS, _TURN_SECONDS = 9, 0.25
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+def main(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL")
     add("--log", required=True, help="for the tuned module")

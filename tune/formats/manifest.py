@@ -236,11 +236,16 @@ def retime_kernels(path: Path, times_ms: Mapping[str, float]) -> None:
             )
         return tuple(map(retimed, value)) if isinstance(value, tuple) else value
 
+    append_manifest(path, retimed(remove_manifest(path)))
+
+
+def remove_manifest(path: Path) -> Manifest:
+    """Undo `append_manifest`, and return what was removed."""
     file, manifest = open_checked(path)
     with file:
         end = file.seek(-_FOOTER_BYTES, os.SEEK_END)
         os.truncate(path, end - int.from_bytes(file.read(_LENGTH_BYTES), "little"))
-    append_manifest(path, retimed(manifest))
+    return manifest
 
 
 def open_checked(path: Path) -> tuple[BinaryIO, Manifest]:
