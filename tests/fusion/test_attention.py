@@ -8,7 +8,7 @@ from torch.nn import functional as f
 
 import fusetune
 from fusetune.core.families import Attention
-from fusetune.measure.cases import make_case
+from fusetune.measure.cases import make_cases
 
 TOKENS = 70
 FUTURE = torch.ones(TOKENS, TOKENS, dtype=torch.bool).triu(1)
@@ -104,6 +104,6 @@ def test_a_named_attention_is_one_operator_with_the_kernel_of_its_steps(form, tm
     assert [(c.workload, c.ops) for c in named.calls] == [
         (c.workload, c.ops) for c in spelled.calls
     ]
-    case = make_case(named.functions[named.calls[-1].workload])
-    other = make_case(spelled.functions[spelled.calls[-1].workload])
+    case = make_cases(named.functions[named.calls[-1].workload])[0]
+    other = make_cases(spelled.functions[spelled.calls[-1].workload])[0]
     assert_close(case.expected[0], other.expected[0])

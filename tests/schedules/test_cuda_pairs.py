@@ -8,7 +8,7 @@ from cuda_kernels import run_on_gpu
 from networks import assert_close, fused
 from transformer_layers import gated, rotary_attention
 
-from fusetune.measure.cases import make_case
+from fusetune.measure.cases import make_cases
 from fusetune.schedules.registry import templates_for
 from fusetune.system import driver
 
@@ -30,7 +30,7 @@ def test_random_schedules_match_the_unfused_operators(case, request):
     (make, shapes, precision), rng = CASES[case], random.Random(case)
     graph = fused(make(), *map(torch.randn, shapes), precision=precision)
     workload = graph.calls[0].workload
-    trial = make_case(graph.functions[workload])
+    trial = make_cases(graph.functions[workload])[0]
     templates = templates_for(workload, driver.local_gpu(), None)
     assert workload.pairs and templates
     for template in templates:

@@ -16,7 +16,7 @@ import fusetune
 from fusetune.backends.registry import backend_for
 from fusetune.backends.targets import resolve_device
 from fusetune.core.arrays import aligned
-from fusetune.measure.cases import make_case
+from fusetune.measure.cases import make_cases
 from fusetune.schedules.registry import TEMPLATES, templates_for
 
 HOST = resolve_device(None, 2)
@@ -166,7 +166,7 @@ def test_random_schedules_turn_pairs_as_the_unfused_operators_do(isa, features, 
     inputs = torch.randn(2, 9, 96), *torch.randn(2, 9, features)
     graph, rng = fused(rotary_attention(96, features), *inputs), np.random.default_rng(0)
     call = graph.calls[0]
-    trial = make_case(graph.functions[call.workload])
+    trial = make_cases(graph.functions[call.workload])[0]
     (template,) = templates_for(call.workload, replace(HOST, isa=isa), None)
     for knobs in rng.permutation(list(template.space))[: request.config.getoption("schedules")]:
         output = run_on_cpu(template, knobs, call, trial.inputs, HOST)

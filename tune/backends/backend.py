@@ -97,6 +97,11 @@ class Backend(Loader[D]):
     def device_here(self) -> D:
         """Describe what would run the kernels here. Raise FusetuneError, with a clause, if none."""
 
+    @property
+    def is_here(self) -> bool:
+        """Whether a time that is taken on this machine is the device's."""
+        return bool(self.device == self.device_here())
+
     def check_tools(self) -> None:
         find_linker(self.host_triple)
 

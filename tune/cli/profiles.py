@@ -14,6 +14,7 @@ from fusetune.cli.tables import duration, layer_names, table
 from fusetune.core.arrays import Array
 from fusetune.core.device import Device, Rates
 from fusetune.formats.manifest import Kernel
+from fusetune.runtime.loaders import loader_for
 from fusetune.system.cache import cached_code
 
 Row = Mapping[str, Any]
@@ -39,7 +40,12 @@ def profile_rows(kernels: Sequence[Kernel], seconds: Array, device: Device) -> l
 
 
 def _rates(device: Device, weight_bytes: int) -> Rates:
-    """Measuring them takes TVM's compiler, which stays out of a process that only runs modules."""
+    """Measuring them takes TVM's compiler, which stays out of a process that only runs modules.
+
+    The back end keeps its measurements too, but only this cache saves starting the other process.
+    """
+    if not loader_for(device).measures_rates:
+        return Rates.nominal(device)
 
     def measure() -> bytes:
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:

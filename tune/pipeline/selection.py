@@ -64,8 +64,8 @@ class Selection:
 
     def verified(self, draft: Draft, verifier: Verifier) -> Verified:
         self.reporter.stage(f"verifying against {self.candidates.models[0].reference.name}")
-        log, gpu = self.setting.log if self.setting.is_here else None, self.setting.backend.index
-        tasks = self.candidates.tasks
+        backend, tasks = self.setting.backend, self.candidates.tasks
+        log, gpu = self.setting.log if backend.is_here else None, backend.index
         return Fallback(tasks, self.build, verifier.verify, log, gpu, self.reporter).verified(draft)
 
     def against_the_start(
@@ -109,9 +109,11 @@ class Selection:
         return winner
 
     def _choose(self, tasks: Sequence[Task], careful: bool = False) -> list[Choice]:
-        spills = [self.setting.backend.spills] * careful
-        index = self.setting.index
-        return choose(tasks, index, *spills, shipped=self.shipped, model=self.cost_model)
+        """Only a `careful` choice compiles what was never measured, to see whether it spills."""
+        spills = self.setting.backend.spills if careful else lambda schedule, name: False
+        return choose(
+            tasks, self.setting.index, spills, shipped=self.shipped, model=self.cost_model
+        )
 
     def _make(self, choices: Sequence[Choice], dependent_launch: bool = False) -> Draft:
         own, backend = self.candidates, self.setting.backend

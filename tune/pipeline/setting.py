@@ -35,11 +35,6 @@ class Setting:
         device: Device = self.backend.device
         return device
 
-    @property
-    def is_here(self) -> bool:
-        """Whether a time that is taken on this machine is the device's."""
-        return bool(self.device == self.backend.device_here())
-
 
 def prepare(request: Request) -> Setting:
     """Refuse whatever can be refused without the model."""
@@ -52,15 +47,16 @@ def prepare(request: Request) -> Setting:
     own_log = [log] if log.exists() or (request.log and request.budget is None) else []
     index = RecordIndex(read_logs([*own_log, *request.records]))
     backend, remote = _backend(request, index)
+    return Setting(backend, log, index, remote, _unused_records(request, index, backend.device))
+
+
+def _unused_records(request: Request, index: RecordIndex, device: Device) -> tuple[str, ...]:
+    """Return a caution if the user gave records to build from, and all are for another kind."""
     kinds = sorted({each.kind for each in index.devices})
-    if (
-        kinds
-        and backend.kind not in kinds
-        and (request.records or (request.log and not request.budget))
-    ):
-        unused = f"the records are all for {' and '.join(kinds)}, so none serves {backend.device}"
-        return Setting(backend, log, index, remote, (unused,))
-    return Setting(backend, log, index, remote)
+    were_given = request.records or (request.log and not request.budget)
+    if not (were_given and kinds) or device.kind in kinds:
+        return ()
+    return (f"the records are all for {' and '.join(kinds)}, so none serves {device}",)
 
 
 def _backend(request: Request, index: RecordIndex) -> tuple[Backend[Any], Runners | None]:

@@ -209,7 +209,7 @@ def _selected(selection: Selection, search: SearchResult) -> tuple[Draft, Verdic
     if (verifier := selection.candidates.verifier) is None:
         return draft, None
     best = selection.verified(draft, verifier)
-    if selection.setting.is_here and not search.was_interrupted:
+    if selection.setting.backend.is_here and not search.was_interrupted:
         best = selection.against_the_start(best, verifier, search.start, search.seconds)
         best = selection.against_dependent_launch(best, verifier)
     return best
@@ -225,7 +225,7 @@ def _outcome(
     setting, models = selection.setting, selection.candidates.models
     backend, graph = setting.backend, selection.candidates.graphs[0]
     notes = [*model_notes(models[0], graph, request.fusion.precision, backend), *search.notes]
-    if verdict and not setting.is_here:
+    if verdict and not backend.is_here:
         notes.append(f"the module was verified and timed on this machine's {backend.device_here()}")
     obstacle = backend.obstacle(backend.ptx_release)
     unverified = f"nothing was run, so the module is neither verified nor timed: it {obstacle}"

@@ -77,36 +77,36 @@ class CudaExecutor:
         self._pool = output_pool(index)
         self._lengths = [each.results[len(each.outputs) :] for each in variants]
 
+    @property
+    def _graphs(self) -> GraphLauncher:
+        """No module that is too old to have one has state, or is verified."""
+        assert isinstance(self._launcher, GraphLauncher)
+        return self._launcher
+
     def instance(self) -> CudaExecutor:
         check_process()
         other = copy.copy(self)
-        assert isinstance(self._launcher, GraphLauncher)
         with working_on(self._index), _reporting():
-            other._launcher = self._launcher.sibling()
+            other._launcher = self._graphs.sibling()
         weakref.finalize(other, retire, other._launcher).atexit = False
         return other
 
     def reset(self) -> None:
         check_process()
-        assert isinstance(self._launcher, GraphLauncher)
         with _reporting():
-            self._launcher.reset()
+            self._graphs.reset()
 
     def mark(self) -> None:
-        assert isinstance(self._launcher, GraphLauncher)
-        self._launcher.mark()
+        self._graphs.mark()
 
     def undo(self) -> None:
         check_process()
-        assert isinstance(self._launcher, GraphLauncher)
         with _reporting():
-            self._launcher.undo()
+            self._graphs.undo()
 
     def fill(self, new: CudaExecutor) -> None:
-        assert isinstance(self._launcher, GraphLauncher)
-        assert isinstance(new._launcher, GraphLauncher)
         with _reporting():
-            self._launcher.fill(new._launcher)
+            self._graphs.fill(new._graphs)
 
     def synchronize(self) -> None:
         check_process()
@@ -114,8 +114,7 @@ class CudaExecutor:
             self._launcher.wait()
 
     def read_margins(self) -> None:
-        assert isinstance(self._launcher, GraphLauncher)
-        self._launcher.read_margins()
+        self._graphs.read_margins()
 
     def instrument(self, hook: Callable[..., None]) -> None:
         device = self._device

@@ -67,6 +67,8 @@ class Loader(ABC, Generic[D]):
     """Runs what was built for `device`, on this machine's device of that kind with this `index`."""
 
     kind: ClassVar[str]
+    measures_rates: ClassVar[bool] = False
+    """Whether its back end can give other `rates` than the nominal ones."""
 
     def __init__(self, device: D, index: int = 0) -> None:
         self.device: D = device
@@ -103,7 +105,7 @@ class Loader(ABC, Generic[D]):
 
 
 class CpuLoader(Loader[Cpu]):
-    kind = Cpu.kind
+    kind, measures_rates = Cpu.kind, True
 
     @property
     def built_threads(self) -> int:

@@ -7,6 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, NoReturn, Self, cast
 
@@ -44,8 +45,9 @@ class Module:
     """
 
     def __init__(
-        self, file: BinaryIO, manifest: Manifest, threads: int, index: int = 0, defers: bool = False
+        self, file: BinaryIO, manifest: Manifest, threads: int, start: Callable[[], Executor] | str
     ) -> None:
+        """`start` opens its code. A text in its place says why it cannot run here."""
         # Holding the file open lets `save` work after its path is replaced or deleted.
         self._file = file
         weakref.finalize(self, file.close)
@@ -58,12 +60,9 @@ class Module:
             numpy_dtype(spec.dtype)
         self._has_lengths = any(each.results != each.outputs for each in manifest.variants)
         self._picker = VariantPicker(manifest.variants)
-        loader = loader_for(manifest.device, index)
-        self._obstacle = loader.obstacle(manifest.ptx_release)
-        self._executor: Executor | None = None
-        if not self._obstacle:
-            with barrier():
-                self._executor = loader.start(file, manifest, threads, defers)
+        self._obstacle = start if isinstance(start, str) else None
+        with barrier():
+            self._executor = None if isinstance(start, str) else start()
 
     @property
     def variants(self) -> tuple[Variant, ...]:
@@ -331,11 +330,13 @@ def open_module(
     file, manifest = read_module(Path(path).expanduser())
     try:
         loader = loader_for(manifest.device, _chosen_index(device, manifest, path))
-        if must_run and (reason := loader.obstacle(manifest.ptx_release)):
-            raise FusetuneError(f"{path} {reason}")
+        if (obstacle := loader.obstacle(manifest.ptx_release)) and must_run:
+            raise FusetuneError(f"{path} {obstacle}")
         if threads is not None:
             host.check_threads(threads)
-        return Module(file, manifest, loader.threads(threads), loader.index, defers)
+        used = loader.threads(threads)
+        start = partial(loader.start, file, manifest, used, defers)
+        return Module(file, manifest, used, obstacle or start)
     except BaseException:
         file.close()
         raise

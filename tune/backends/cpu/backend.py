@@ -76,8 +76,8 @@ class CpuBackend(CpuLoader, Backend[Cpu]):
         return self.device_for(isa if isa in host.instruction_sets() else None, self.device.threads)
 
     def rates(self, weight_bytes: float = inf) -> Rates:
-        is_here = self.device == self.device_here() and self.device.threads <= host.physical_cores()
-        return measured_rates(self, weight_bytes) if is_here else super().rates()
+        can_measure = self.is_here and self.device.threads <= host.physical_cores()
+        return measured_rates(self, weight_bytes) if can_measure else super().rates()
 
     def held_to(self, workloads: Iterable[Workload]) -> Self:
         if any(each.family.gains_from_dot_products() for each in workloads):

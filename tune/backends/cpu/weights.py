@@ -61,7 +61,7 @@ class MappedWeights(Weights):
         return np.fromfile(self.folder / _DATA, np.uint8, size, offset=self._offsets[number])
 
     def write_source(self) -> None:
-        """Write the C file that launcher.c includes, if there are any weights."""
+        """Write the C file that launcher.c includes."""
         path, tensors = self.folder / "weights.c", "\n".join(self._tensors)
         path.write_text(
             _SOURCE.format(alignment=ALIGNMENT, data=_DATA, tensors=tensors, function=_FUNCTION)

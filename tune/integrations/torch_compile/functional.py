@@ -2,6 +2,9 @@
 
 Operators are decomposed as for an exported program. A write becomes a new value of the tensor that
 owns the memory, and its views are taken again when they are next read.
+
+`make_fx` over `torch.func.functionalize` cannot do this job. While it traces, a compiled function
+raises in every other thread. It also splits attention into a vendor's kernel, and refuses `&=`.
 """
 
 from __future__ import annotations
