@@ -1,9 +1,7 @@
+"""The docs agree with the source. test_examples.py runs their examples."""
+
 import json
-import os
 import re
-import shlex
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -11,7 +9,6 @@ import torch
 from networks import Function, assert_close, fused, tasks_of
 
 import fusetune
-from fusetune.cli.main import main, make_parser
 from fusetune.core.device import GPU_ARCHITECTURES
 from fusetune.core.families import FAMILIES
 from fusetune.core.workload import Workload
@@ -24,45 +21,10 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def examples(page, language="python"):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-
-
 def run_example(page):
-    (example,) = examples(page)
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     exec(example, names := {})
     return names
-
-
-@pytest.mark.parametrize(
-    ("page", "written"), [("README.md", "model.so"), ("docs/usage.md", "mlp.so")]
-)
-def test_the_python_examples_run(page, written):
-    assert abs(run_example(page)["y"]).max() > 0
-    assert Path(written).exists()
-
-
-@pytest.mark.parametrize(
-    "page",
-    [
-        "frontends",
-        "ranges",
-        "torch",
-        "torch-compile",
-        "onnx",
-        "state",
-        "integers",
-        pytest.param("decoders", marks=pytest.mark.slow),
-    ],
-)
-def test_the_examples_of_each_frontend_run(page):
-    for example in examples(f"docs/{page}.md"):
-        exec(example, names := {})
-        assert names.keys() & {"module", "model"}
-
-
-def test_the_pattern_example_runs():
-    assert len(run_example("docs/fusion.md")["module"].kernels) == 1
 
 
 def test_the_template_example_computes(monkeypatch):
@@ -101,42 +63,6 @@ def test_the_files_that_a_page_names_exist(page):
     text = (ROOT / f"docs/{page}.md").read_text().replace("schedules/cpu/templates/flat.py", "")
     named = re.findall(r"`((?:tune|frontends|schedules|records|scripts|tests)/[\w/.]*)`", text)
     assert named and [each for each in named if not (ROOT / each).exists()] == []
-
-
-@pytest.mark.slow
-def test_the_walk_through_runs():
-    (example,) = examples("docs/walk-through.md", "sh")
-    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    subprocess.run(["sh", "-ec", example], env=os.environ | {"PATH": path}, check=True)
-    (line,) = Path("ir/19_form_kernels.jsonl").read_text().splitlines()
-    assert json.loads(line)["workload"]["epilogue"] == ["add y x0", "relu t0"]
-    assert Path("net.module.so").exists()
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_commands_of_a_page_are_valid(page):
-    for line in "".join(examples(page, "sh")).splitlines():
-        command = re.sub(r".*python scripts/tune.py", "fusetune tune", line)
-        if command.startswith("fusetune "):
-            make_parser().parse_args(shlex.split(command, comments=True)[1:])
-        elif script := re.search(r"python ((scripts|tests)/\S+\.py)", line):
-            assert (ROOT / script[1]).exists()
-
-
-@pytest.mark.parametrize("page", ["usage", "integers", "weights"])
-def test_the_commands_on_the_smallest_model_run(page):
-    lines = "".join(examples(f"docs/{page}.md", "sh")).splitlines()
-    commands = [shlex.split(each, comments=True)[1:] for each in lines if " mlp" in each]
-    assert commands
-    for command in commands:
-        assert main([*command, *["--trials=1"] * (command[0] == "tune")]) == 0
-
-
-def test_the_bundle_example_runs():
-    (example,) = [each for each in examples("docs/deployment.md", "sh") if "./example" in each]
-    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    output = subprocess.check_output(["sh", "-ec", example], env=os.environ | {"PATH": path})
-    assert output.endswith(b": 40 bytes\n")
 
 
 def test_the_install_commands_name_the_tvm_that_is_needed():
