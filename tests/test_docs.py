@@ -13,7 +13,7 @@ from fusetune.core.device import GPU_ARCHITECTURES
 from fusetune.core.families import FAMILIES
 from fusetune.core.workload import Workload
 from fusetune.fusion.options import FUSIONS
-from fusetune.measure.cases import make_case
+from fusetune.measure.cases import make_cases
 from fusetune.schedules.registry import TEMPLATES, families_on
 from fusetune.system.installation import pinned_tvm
 
@@ -47,7 +47,7 @@ def test_the_recipe_adds_a_family(monkeypatch):
         (on_gpu,) = fused(network, a, b, families=families_on(GPU_ARCHITECTURES["sm_80"])).calls
         (task,) = tasks_of(network, a, b)
         stored = Workload.from_json(json.loads(task.workload.key))
-        case = make_case(task.function)
+        case = make_cases(task.function)[0]
     finally:
         FAMILIES.remove(wave)
     (kernel,) = module.kernels

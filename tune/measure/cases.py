@@ -74,11 +74,6 @@ def make_cases(function: FusedFunction) -> list[Case]:
     return [first, second] if is_informative([*second.expected, *second.drifted]) else [first]
 
 
-def make_case(function: FusedFunction) -> Case:
-    """Run the unfused, unscheduled operators, on the first draw that gives a telling result."""
-    return _first_telling(function, _reference(function))
-
-
 def _reference(function: FusedFunction) -> _Reference:
     modules = {id(part.module): part.module for part in function.unfused}
     mains = {key: run_unscheduled(each) for key, each in modules.items()}

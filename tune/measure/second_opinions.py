@@ -54,8 +54,7 @@ class SecondOpinions:
             result = compare(output, exact.astype(output.dtype), tolerance)
             if not result.problem:
                 return result, (
-                    f"agrees with the model in float64, but not with {source}, which rounds more: "
-                    f"{first.problem}"
+                    f"agrees with the model in float64, but not with {source}: {first.problem}"
                 )
             if np.abs(output - exact).max() <= self._noise(exact, alike):
                 return Comparison(first.error), (
