@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import operator
+import re
 import sys
 import uuid
 from collections.abc import Iterator
@@ -12,6 +13,16 @@ from types import ModuleType
 from typing import Any
 
 from fusetune.core.errors import FusetuneError, summarize
+
+_OLDER_SPELLING = re.compile(
+    r"'tir' from 'tvm|'tvm(\.script)?' has no attribute 'tir'|named 'tvm(\.script)?\.tir\b"
+    r"|script' has no attribute 'block|does not support statement s_tir\.SBlock"
+)
+_TODAYS_SPELLING = (
+    ". It seems written for an older TVM: write `from tvm.script import tirx as T`, `tvm.tirx` for "
+    "`tvm.tir`, `@T.prim_func(s_tir=True)`, `T.sblock` for `T.block`, and `T.sblock_alloc_buffer` "
+    "for a function's `T.alloc_buffer`"
+)
 
 
 def load_attribute(source: str, name: str) -> Any:
@@ -23,7 +34,8 @@ def load_attribute(source: str, name: str) -> Any:
         with _searching(path.absolute().parent if is_file else Path.cwd()):
             module = _run_file(path) if is_file else importlib.import_module(source)
     except (Exception, SystemExit) as error:
-        raise FusetuneError(f"importing {source} failed with {summarize(error)}") from error
+        advice = _TODAYS_SPELLING if _OLDER_SPELLING.search(str(error)) else ""
+        raise FusetuneError(f"importing {source} failed with {summarize(error)}{advice}") from error
     try:
         return operator.attrgetter(name)(module)
     except AttributeError as error:

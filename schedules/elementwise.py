@@ -35,12 +35,15 @@ LIBRARY = Functions(
 
 
 def maximum(a: Expr, b: Expr) -> Expr:
-    """Unlike TVM's max, return NaN if either operand is NaN."""
-    return tirx.Select(tirx.Or(a < b, tirx.isnan(b)), b, a)
+    """Unlike TVM's max, return NaN if either operand is NaN.
+
+    Spelled so, a running maximum `a` waits for only one instruction of x86.
+    """
+    return tirx.Select(tirx.isnan(b), number(math.nan, b), tirx.Select(a < b, b, a))
 
 
 def minimum(a: Expr, b: Expr) -> Expr:
-    return tirx.Select(tirx.Or(b < a, tirx.isnan(b)), b, a)
+    return tirx.Select(tirx.isnan(b), number(math.nan, b), tirx.Select(b < a, b, a))
 
 
 def _primitives(let: Let, own: Functions) -> Primitives:

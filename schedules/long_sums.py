@@ -70,7 +70,9 @@ class LongSums(ABC):
         additions: Index,
         chain: int,
         functions: Functions | None = None,
+        dtype: str = "float32",
     ) -> None:
+        self._dtype = dtype
         self._cells, self._size, self._chain, self._functions = cells, size, chain, functions
         self.is_long, self._carries = most(additions) > chain, 0
 
@@ -94,7 +96,8 @@ class LongSums(ABC):
         if self.is_long:
             self._totals, self._first = self._allocate(self._size * (1 + bool(self._functions)))
             for cell in self._cells():
-                self._put(cell, splat(0.0, cell.lanes), splat(-inf, cell.lanes))
+                zeros = splat(tirx.FloatImm(self._dtype, 0), cell.lanes)
+                self._put(cell, zeros, splat(-inf, cell.lanes))
         return self
 
     def __exit__(self, error: object, *_: object) -> None:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
+from random import Random
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from numpy.typing import NDArray
@@ -39,6 +40,37 @@ class Space:
             and all(knobs[name] in values for name, values in self.choices.items())
             and self.rule(knobs)
         )
+
+
+@dataclass(frozen=True)
+class OpenSpace(Space):
+    """One that is too large to list. Going through it gives only a pool of its best-looking points.
+
+    The search widens that pool by the `neighbours` of whatever turns out to be fast.
+    """
+
+    pool: Callable[[], Sequence[Knobs]] = list
+    neighbours: Callable[[Knobs], Iterable[Knobs]] = lambda knobs: ()
+
+    def __iter__(self) -> Iterator[Knobs]:
+        return iter(self.pool())
+
+    def draw(self, rng: Random, steps: int = 200) -> Knobs:
+        """Return a random point: change a few knobs at a time, as far as the rule allows."""
+        knobs = rng.choice(self.pool())
+        for _ in range(steps):
+            names = rng.sample(sorted(knobs), min(len(knobs), rng.randint(1, 3)))
+            changed = {**knobs, **{name: rng.choice(self.choices[name]) for name in names}}
+            knobs = changed if self.rule(changed) else knobs
+        return knobs
+
+    def nearest(self, knobs: Knobs) -> Knobs | None:
+        """Return the point that another workload's knobs come to here, if that is valid."""
+        if not knobs.keys() >= self.choices.keys():
+            return None
+        # An open space's last choice is its largest, whatever number stands for it.
+        own = {n: knobs[n] if knobs[n] in each else each[-1] for n, each in self.choices.items()}
+        return own if self.rule(own) else None
 
 
 @dataclass(frozen=True)

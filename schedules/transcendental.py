@@ -25,13 +25,13 @@ _NORMAL_REACH = 6.0
 
 
 @cache
-def _fit(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
+def fit(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
     """Return the polynomial through `function` at Chebyshev's points, its constant term first."""
     series = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, [low, high])
     return [float(each) for each in series.convert(kind=np.polynomial.Polynomial).coef]
 
 
-def _polynomial(coefficients: Sequence[float], x: Expr) -> Expr:
+def polynomial(coefficients: Sequence[float], x: Expr) -> Expr:
     total = number(coefficients[-1], x)
     for coefficient in reversed(coefficients[:-1]):
         total = total * x + number(coefficient, x)
@@ -57,7 +57,7 @@ def exp(x: Expr, let: Let) -> Expr:
     x = let(clamped(let(x), number(_EXP_LOWEST, x), number(_EXP_HIGHEST, x), let))
     n = let(tirx.floor(x * (1 / math.log(2))))
     r = let(n * -_LN2_LOW + (n * -_LN2_HIGH + x))
-    return _polynomial([1, *_fit(_exp_ratio, 0, math.log(2), 5)], r) * _power_of_two(n)
+    return polynomial([1, *fit(_exp_ratio, 0, math.log(2), 5)], r) * _power_of_two(n)
 
 
 def _exp2_ratio(x: float) -> float:
@@ -73,7 +73,7 @@ def decay(x: Expr, let: Let) -> Expr:
     x = let(tirx.Select(x < lowest, lowest, x))
     biased = let(x * (1 / math.log(2)) + _BIAS)
     rest = let(x * (1 / math.log(2)) + let(_BIAS - biased))
-    return _polynomial([1, *_fit(_exp2_ratio, -0.5, 0.5, 4)], rest) * _as_exponent(biased)
+    return polynomial([1, *fit(_exp2_ratio, -0.5, 0.5, 4)], rest) * _as_exponent(biased)
 
 
 @cache
@@ -89,9 +89,9 @@ def normal_cdf(x: Expr, let: Let) -> Expr:
     """Return (1 + erf(x / √2)) / 2 to within 2e-7, in half of the steps that erf takes."""
     x, reach = let(x), number(_NORMAL_REACH, x)
     size = let(tirx.abs(x))
-    power = let(_polynomial(_normal_tail(), let(tirx.Select(reach < size, reach, size))))
+    power = let(polynomial(_normal_tail(), let(tirx.Select(reach < size, reach, size))))
     n = let(tirx.floor(power))
-    tail = _polynomial(_fit(math.exp2, 0, 1, 5), let(power - n)) * _power_of_two(n)
+    tail = polynomial(fit(math.exp2, 0, 1, 5), let(power - n)) * _power_of_two(n)
     tail = let(tirx.Select(reach < size, number(0, x), tail))
     return tirx.Select(x < number(0, x), tail, 1.0 - tail)
 
@@ -103,7 +103,7 @@ def _odd(
     x = let(x)
     size = let(tirx.abs(x))
     far = let(large(size))
-    near = x * _polynomial(small, let(x * x))
+    near = x * polynomial(small, let(x * x))
     return tirx.Select(size >= number(limit, x), tirx.Select(x < number(0, x), -far, far), near)
 
 
@@ -119,9 +119,9 @@ def erf(x: Expr, let: Let) -> Expr:
     def large(size: Expr) -> Expr:
         # From 4 on, erf rounds to 1.
         past_one = let(tirx.Select(size < number(4, size), size, number(4, size)) - 1.0)
-        return 1.0 - exp(_polynomial(_fit(_log_erfc_past_one, 0, 3, 9), past_one), let)
+        return 1.0 - exp(polynomial(fit(_log_erfc_past_one, 0, 3, 9), past_one), let)
 
-    return _odd(x, let, _fit(_erf_ratio, 0, 1, 6), 1, large)
+    return _odd(x, let, fit(_erf_ratio, 0, 1, 6), 1, large)
 
 
 def _tanh_ratio(square: float) -> float:
@@ -129,5 +129,5 @@ def _tanh_ratio(square: float) -> float:
 
 
 def tanh(x: Expr, let: Let) -> Expr:
-    small = _fit(_tanh_ratio, 0, 0.625**2, 5)
+    small = fit(_tanh_ratio, 0, 0.625**2, 5)
     return _odd(x, let, small, 0.625, lambda size: 1.0 - 2.0 / (exp(size * 2.0, let) + 1.0))

@@ -28,7 +28,10 @@ def arguments_after_run(template, knobs, buffers, device):
             arguments[-1][...] = buffers[position].reshape(shape)
     if not template.workload.family.needs_body:
         loops = function.body.seq if isinstance(function.body, tirx.SeqStmt) else [function.body]
-        tasks = [int(loop.extent) for loop in loops if loop.kind == tirx.ForKind.PARALLEL]
+        tasks = [int(loop.extent) for loop in loops]
+        assert all(
+            n == 1 or x.kind == tirx.ForKind.PARALLEL for n, x in zip(tasks, loops, strict=True)
+        )
         assert tasks == [launch.blocks for launch in template.launches(knobs)]
     output, count = arguments[len(buffers)], len(template.workload.outputs)
     arguments[len(buffers) : len(buffers) + count] = [output] * count

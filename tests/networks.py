@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 
 import fusetune
 from fusetune.backends.targets import resolve_device
+from fusetune.core.families import FAMILIES, Program
 from fusetune.core.precision import PRECISIONS
 from fusetune.frontends.inputs import Given, collect_hints
 from fusetune.frontends.resolve import import_model
@@ -79,9 +80,12 @@ def build_and_check(network, *shapes, **options):
     return module
 
 
-def fused(network, *inputs, precision="fp32", **options):
+def fused(network, *inputs, precision="fp32", programs=False, **options):
+    """Without `programs`, the kernels are those that every back end starts from."""
     (model,) = import_model(network, Given(collect_hints(inputs)))
-    return fuse(model.module, FusionOptions(precision=PRECISIONS[precision], **options))
+    options.setdefault("families", [each for each in FAMILIES if programs or each is not Program])
+    options = FusionOptions(precision=PRECISIONS[precision], **options)
+    return fuse(model.module, options, model.traced.provenance if programs else {})
 
 
 def tasks_of(network, *inputs, threads=2):

@@ -33,13 +33,13 @@ def reduce(op: str, x: Tensor, axes: Iterable[int] | None, keep: bool) -> Tensor
         return emit(getattr(relax.op, op)(x.expr, chosen, keep))
     options: dict[str, Any] = {"dtype": "float64" if x.is_float else x.dtype}
     if op in ("max", "min"):
-        options = {"initial": _identity(op, x.dtype)}
+        options = {"initial": identity(op, x.dtype)}
     folded = np.asarray(getattr(np, op)(tables[0], tuple(chosen), keepdims=keep, **options))
     shape = [1 if i in chosen else n for i, n in enumerate(x.shape) if keep or i not in chosen]
     return tabled(folded, shape, [x]).astype(x.dtype)
 
 
-def _identity(op: str, dtype: str) -> Any:
+def identity(op: str, dtype: str) -> Any:
     if op in ("max", "min") and "int" in dtype:
         return np.iinfo(dtype).max if op == "min" else np.iinfo(dtype).min
     lowest = 0 if dtype == "bool" else -math.inf
@@ -48,7 +48,7 @@ def _identity(op: str, dtype: str) -> Any:
 
 def _reduce_live(op: str, x: Tensor, axes: list[int], keep: bool) -> Tensor:
     """The padding is filled with what leaves the result as it is."""
-    result = reduce("sum" if op == "mean" else op, filled(x, _identity(op, x.dtype)), axes, keep)
+    result = reduce("sum" if op == "mean" else op, filled(x, identity(op, x.dtype)), axes, keep)
     return el.divide(result, _count(x, axes)) if op == "mean" else result
 
 
@@ -111,7 +111,7 @@ def arg_extremum(x: Tensor, axis: int, keep: bool, *, largest: bool, last: bool 
     """Return where the first extreme value is, or the `last`. A NaN is the most extreme."""
     axis = x.axis(axis)
     if x.live and not last:
-        whole = filled(x, _identity("max" if largest else "min", x.dtype))
+        whole = filled(x, identity("max" if largest else "min", x.dtype))
         found = arg_extremum(whole, axis, True, largest=largest)
         found = found if x.live.axis == axis else found.relabelled(x.live)
         return found if keep else squeeze(found, [axis])

@@ -1,7 +1,8 @@
-"""Turns a user's TIR function into whole-tensor operators, so that it gets the tuned templates.
+"""Turns a user's TIR function into operators of the graph, one store after another.
 
-Each store becomes one operator over all its iterations. A function for which that could change the
-result is kept as it is, and gets the generic template.
+A matmul, a convolution and the maps around them become those operators, and so get their templates.
+Any other store is kept as it is written, with its own loops. So is a whole function whose stores
+could not run one after another.
 """
 
 from __future__ import annotations
@@ -16,10 +17,10 @@ from tvm import relax, s_tir, tirx
 
 from fusetune.core.region import are_fixed
 from fusetune.frontends.algebra.products import arranged
-from fusetune.frontends.algebra.reductions import reduce
+from fusetune.frontends.algebra.reductions import identity, reduce
 from fusetune.frontends.algebra.tensor import Tensor, derived, emit, emit_several
 from fusetune.frontends.algebra.trace import CURRENT
-from fusetune.frontends.tvmscript.nests import BINARY, Nest
+from fusetune.frontends.tvmscript.nests import BINARY, REDUCERS, Nest
 from fusetune.frontends.tvmscript.statements import (
     Expr,
     OpaqueError,
@@ -29,10 +30,11 @@ from fusetune.frontends.tvmscript.statements import (
     stores,
     variables,
 )
+from fusetune.frontends.tvmscript.updates import is_read_first
 from fusetune.tir.search import nodes
 from fusetune.tir.sizes import is_of_sizes, tensor_type, variable
 
-_REDUCTIONS = {tirx.Add: "sum", tirx.Mul: "prod", tirx.Max: "max", tirx.Min: "min"}
+_REDUCTIONS = {kind: op for op, kind in REDUCERS.items()}
 
 
 def written(function: tirx.PrimFunc) -> set[Expr]:
@@ -95,17 +97,14 @@ def _check(function: tirx.PrimFunc, outputs: Sequence[Expr]) -> None:
     if any(each.thread_binding is not None for each in loops) or "thread_extent" in attributes:
         raise ValueError("it is bound to GPU threads already; give it with plain loops")
     for param in function.params:
-        own = [
-            each for each in nodes(function.body, tirx.BufferStore) if each.buffer.same_as(param)
-        ]
         is_output = param in set(outputs)
         if (param in stored) != is_output:
             fault = "never writes its output" if is_output else "writes its input"
             raise ValueError(f"it {fault} {param.name!r}")
-        if own and all(param in {load.source for load in loads(each.value)} for each in own):
+        if is_output and is_read_first(function, param):
             raise ValueError(
-                f"it reads {param.name!r} before it writes it, and outputs start with no values; "
-                "initialise it, as in T.init(), or read a separate input"
+                f"it reads {param.name!r} before it writes it, and the outputs of call_tir start "
+                "with no values; initialise it, as in T.init(), or read a separate input"
             )
 
 
@@ -114,9 +113,9 @@ def _check_order(program: Sequence[Store]) -> None:
     that loop has its own elements of what they both touch.
     """
     for position, store in enumerate(program):
-        earlier = {each.buffer for each in program[:position]}
-        reads = {load.source for load in loads(store.value)}
-        if store.is_first and (store.buffer in earlier or reads & {e.buffer for e in program}):
+        beside = {e.buffer for e in program[:position] if e.loops.keys() & store.loops.keys()}
+        reads = {load.source for load in loads(store.value)} - {store.buffer}
+        if store.is_first and (store.buffer in beside or reads & {e.buffer for e in program}):
             raise OpaqueError
     for writer, other in permutations(program, 2):
         shared = writer.loops.keys() & other.loops.keys()
@@ -157,23 +156,27 @@ def _stored(nest: Nest) -> Tensor:
         return arranged((value.broadcast(sizes), range(len(sizes))), *groups, rest).reshape(shape)
 
     if not summed:
-        return laid_out(nest.value(store.value))
+        try:
+            return laid_out(nest.value(store.value))
+        except OpaqueError:
+            return laid_out(nest.as_written(store.value))
     total = store.value
     if type(total) not in _REDUCTIONS or len(own) != 1 or store.buffer not in nest.buffers:
         raise OpaqueError
     if not (terms := [b for a, b in permutations([total.a, total.b]) if a.same_as(own[0])]):
         raise OpaqueError
-    if isinstance(total, tirx.Add) and isinstance(terms[0], tirx.Mul):
-        product = nest.product_sum(terms[0].a, terms[0].b, kept)
+    term, op = terms[0], _REDUCTIONS[type(total)]
+    is_product = op == "sum" and isinstance(term, tirx.Mul)
+    if is_product and (product := nest.product_sum(term.a, term.b, kept)):
         reduced = arranged(product, *([loop] for loop in range(len(extents))))
+    elif nest.is_no_larger(term):
+        reduced = reduce(op, nest.value(term).broadcast(extents), summed, True)
     else:
-        reduced = reduce(
-            _REDUCTIONS[type(total)], nest.value(terms[0]).broadcast(extents), summed, True
-        )
+        reduced = nest.as_written(term, op, summed)
     start = nest.buffers[store.buffer]
     if start.table is not None and (start.table.size == 1 or not any(start.table.strides)):
         start = derived(start.table.flat[0], [start])
-        if isinstance(total, tirx.Add) and not start.array:
+        if start.array == identity(op, start.dtype):
             return laid_out(reduced)
     return BINARY[type(total)](laid_out(reduced), start)
 

@@ -4,28 +4,34 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
 import numpy as np
 import tvm
-from tvm import tirx
+import tvm_ffi
+from tvm import te, tirx
 
 from fusetune.core.arrays import Array
 from fusetune.core.region import are_fixed, maximum, minimum
+from fusetune.core.size import most
 from fusetune.frontends.algebra import elementwise as el
 from fusetune.frontends.algebra.indexing import positions
 from fusetune.frontends.algebra.layers.activations import relu
 from fusetune.frontends.algebra.layers.convolutions import convolve
 from fusetune.frontends.algebra.layers.windows import Window
 from fusetune.frontends.algebra.products import Labelled, arranged, contract
+from fusetune.frontends.algebra.reductions import identity
 from fusetune.frontends.algebra.shapes import pad
-from fusetune.frontends.algebra.tensor import Tensor
+from fusetune.frontends.algebra.tensor import Tensor, emit
+from fusetune.frontends.algebra.trace import CURRENT
 from fusetune.frontends.tvmscript.indices import Affine, Index, Listed
 from fusetune.frontends.tvmscript.statements import Expr, OpaqueError, Store, loads, variables
+from fusetune.operators.kernels import call_function
 from fusetune.tir.search import branches_of, callee_of
-from fusetune.tir.sizes import formula, is_of_sizes, sizes_in
+from fusetune.tir.sizes import formula, is_of_sizes, sizes_in, variable
 
 
 def _maximum(a: Tensor, b: Tensor) -> Tensor:
@@ -51,6 +57,7 @@ BINARY: dict[type, Callable[[Tensor, Tensor], Tensor]] = {
     tirx.And: el.both,
     tirx.Or: el.either,
 }
+REDUCERS = {"sum": tirx.Add, "prod": tirx.Mul, "max": tirx.Max, "min": tirx.Min}
 _CALLS: dict[str, Callable[..., Tensor]] = {
     **el.FUNCTIONS,
     "fabs": el.absolute,
@@ -100,17 +107,80 @@ class Nest:
         if type(expr) in BINARY:
             return BINARY[type(expr)](self.value(expr.a), self.value(expr.b))
         if branches := branches_of(expr):
-            condition, then, otherwise = self.value(branches[0]), self, self
-            if condition.array is not None:
-                then = replace(self, active=self.active & condition.array)
-                otherwise = replace(self, active=self.active & ~condition.array)
-            elif not loads(branches[0]):
-                # Its reads are padded, and the iterations in which they count are not known.
-                then = otherwise = replace(self, active=np.False_)
+            condition, (then, otherwise) = self.value(branches[0]), self._sides(branches[0])
             return el.where(condition, then.value(branches[1]), otherwise.value(branches[2]))
         if function := _CALLS.get(callee_of(expr)):
             return function(*map(self.value, expr.args))
         raise OpaqueError
+
+    def _sides(self, condition: Expr) -> list[Nest]:
+        """Return the nest in each branch."""
+        if loads(condition):
+            return [self, self]
+        if (truths := self.value(condition).array) is None:
+            # Its reads are padded, and the iterations in which they count are not known.
+            return [replace(self, active=np.False_)] * 2
+        return [replace(self, active=self.active & each) for each in (truths, ~truths)]
+
+    def is_no_larger(self, expr: Expr) -> bool:
+        """Tell whether it has no more values than a buffer that it reads, and gathers none."""
+        reads = loads(expr)
+        if any(loads(list(each.indices)) or each.source not in self.buffers for each in reads):
+            return False
+        count = prod(self.store.loops.get(each, 1) for each in variables(expr))
+        return most(count) <= max(
+            (most(self.buffers[each.source].size) for each in reads), default=1
+        )
+
+    def as_written(self, expr: Expr, op: str = "", summed: Sequence[int] = ()) -> Tensor:
+        """Return a kernel that computes it in all iterations, and reduces the `summed` loops by `op`."""
+        self._require_inside(expr)
+        sources = list(dict.fromkeys(each.source for each in loads(expr)))
+        if not all(each in self.buffers for each in sources):
+            raise OpaqueError
+        shapes = [self.store.place(each, ())[1] for each in sources]
+        tensors = [
+            te.placeholder([*map(variable, n)], str(x.ty.dtype))
+            for n, x in zip(shapes, sources, strict=True)
+        ]
+        steps = {loop: te.reduce_axis((0, variable(self.extents[loop]))) for loop in summed}
+
+        def read(load: Expr) -> Expr:
+            return tensors[sources.index(load.source)](
+                *self.store.place(load.source, load.indices)[0]
+            )
+
+        def element(*at: Expr) -> Expr:
+            own = (steps[n].var if n in steps else index for n, index in enumerate(at))
+            names = {
+                v: i.astype(str(v.ty.dtype)) for v, i in zip(self.store.loops, own, strict=True)
+            }
+            term = tvm_ffi.structural_map(expr, (tvm.ir.TensorLoad, read))
+            term = tvm_ffi.structural_map(term, (tvm.ir.Var, lambda var: names.get(var, var)))
+            if not steps:
+                return term
+            start = tirx.const(identity(op, str(expr.ty.dtype)), str(expr.ty.dtype))
+            reducer = te.comm_reducer(lambda a, b: REDUCERS[op](a, b), lambda _: start)
+            return reducer(term, axis=[*steps.values()])
+
+        shape = [variable(1 if loop in steps else n) for loop, n in enumerate(self.extents)]
+        function = te.create_prim_func([*tensors, te.compute(shape, element)], "int64")
+        operands = [self.buffers[each].expr for each in sources]
+        return emit(call_function(CURRENT.get().builder, "tir", function, operands))
+
+    def _require_inside(self, expr: Expr) -> None:
+        """Raise the error of a read outside its buffer, wherever that can be told."""
+        with suppress(OpaqueError):
+            if self._read(expr):
+                return
+        if branches := branches_of(expr):
+            for nest, each in zip([self, *self._sides(branches[0])], branches, strict=True):
+                nest._require_inside(each)
+            return
+        parts = (getattr(expr, name, None) for name in ("a", "b", "value"))
+        for each in (*parts, *getattr(expr, "args", ()), *getattr(expr, "indices", ())):
+            if isinstance(each, tvm.ir.Expr):
+                self._require_inside(each)
 
     def index(self, expr: Expr) -> Index:
         if loads(expr):
@@ -128,11 +198,15 @@ class Nest:
             raise OpaqueError
         return array.reshape([1] * (len(self.extents) - array.ndim) + list(array.shape))
 
-    def product_sum(self, a: Expr, b: Expr, kept: Sequence[int]) -> Labelled:
-        """Sum `a * b` over the loops that are not `kept`, as a convolution or else as a matmul."""
+    def product_sum(self, a: Expr, b: Expr, kept: Sequence[int]) -> Labelled | None:
+        """Sum `a * b` over the loops that are not `kept`, if that is a convolution or a matmul."""
         for image, weights in ((a, b), (b, a)):
-            if (read := self._read(image)) and (result := self._convolved(read, weights, kept)):
-                return result
+            with suppress(OpaqueError):
+                read = self._read(image) if self.is_no_larger(weights) else None
+                if read and (result := self._convolved(read, weights, kept)):
+                    return result
+        if not (self.is_no_larger(a) and self.is_no_larger(b)):
+            return None
         return contract(self._labelled(a, kept), self._labelled(b, kept), kept)
 
     def _labelled(self, expr: Expr, kept: Sequence[int]) -> Labelled:

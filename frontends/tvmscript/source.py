@@ -23,6 +23,7 @@ from fusetune.frontends.sizes import Declared, Sizing, fix_sizes
 from fusetune.frontends.tvmscript.graphs import translate
 from fusetune.frontends.tvmscript.lift import specialized, written
 from fusetune.frontends.tvmscript.statements import fixed
+from fusetune.frontends.tvmscript.updates import is_read_first, old_values, with_copies
 from fusetune.frontends.unscheduled import UnscheduledReference
 from fusetune.tir.sizes import is_of_sizes, tensor_type
 
@@ -31,6 +32,10 @@ def import_tvmscript(source: Any, given: Given) -> list[Model]:
     entry = source if isinstance(source, tirx.PrimFunc) else _entry(source)
     outputs = written(entry) if isinstance(entry, tirx.PrimFunc) else set()
     named = list(zip(_distinct_names(entry.params), entry.params, strict=True))
+    if olds := {each: old_values(each) for each in outputs if is_read_first(entry, each)}:
+        pairs = ((name, own) for name, each in named for own in (olds.get(each), each))
+        named = [(name, own) for name, own in pairs if own is not None]
+        entry = with_copies(entry, [param for _, param in named], olds)
     declared = [_declared(name, param) for name, param in named if param not in outputs]
     names = tuple(name for name, param in named if param in outputs)
 

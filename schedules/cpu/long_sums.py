@@ -16,7 +16,9 @@ _MOST_ON_STACK = 4096
 class VectorSums(LongSums):
     def _allocate(self, size: Index) -> tuple[Buffer, Index]:
         is_small = isinstance(size, int) and size <= _MOST_ON_STACK
-        return loops.stack(size) if is_small else (loops.workspace(size), 0)
+        return (
+            loops.stack(size, self._dtype) if is_small else (loops.workspace(size, self._dtype), 0)
+        )
 
     def _load(self, buffer: Buffer, at: Index, lanes: int) -> Expr:
         return loops.load(buffer, at, lanes)

@@ -33,6 +33,8 @@ from fusetune.tir.vectors import splat as splat
 
 LINE = 16
 """float32 elements in a cache line."""
+IS_FINAL = "fusetune.final"
+"""On a function in which nothing is left for LLVM to vectorise or to share."""
 ABREAST = 4
 """A long formula waits on each of its steps. On this many registers at once, the waits overlap."""
 

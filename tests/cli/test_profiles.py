@@ -22,7 +22,7 @@ from torch import nn
 body = nn.Sequential(nn.Conv2d(8, 64, 3), nn.ReLU(), nn.BatchNorm2d(64), nn.MaxPool2d(2))
 net = nn.Sequential(OrderedDict(body=body, last=nn.Softmax(1))).eval()
 """
-MODEL = ["net.py:net", "--input", "input=1,8,40,40", "--threads", "1"]
+MODEL = ["net.py:net", "--input", "input=1,8,40,40", "--threads", "1", "--no-fuse", "programs"]
 
 
 def output(capsys, *arguments):

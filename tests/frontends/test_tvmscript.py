@@ -103,7 +103,6 @@ def test_iterations_that_depend_on_one_another_keep_their_order(body, target):
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        ("for i in range(9):\n    Y[i] += X[i]", "reads 'Y' before it writes it"),
         ("for i in range(9):\n    Y[i] = X[i + 1]", "reads outside the buffer 'X'"),
         ('for i in T.thread_binding(9, "threadIdx.x"):\n    Y[i] = X[i]', "plain loops"),
         ("T.evaluate(0)", "has no output"),

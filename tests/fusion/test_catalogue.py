@@ -244,7 +244,7 @@ TURNED_OFF = {
 
 
 @pytest.mark.parametrize(
-    "fusion", sorted(set(FUSIONS) - {"activations", "patterns", "casts", "integers"})
+    "fusion", sorted(set(FUSIONS) - {"activations", "patterns", "casts", "integers", "programs"})
 )
 def test_each_fusion_can_be_turned_off(fusion):
     function, layers, shapes, _ = CASES[case := TURNED_OFF[fusion]]

@@ -67,7 +67,7 @@ def test_grouping_makes_no_cycle():
 
 def test_an_operator_that_broadcasts_the_anchor_is_not_its_epilogue():
     network = Function(lambda linear, x, y: linear(x) * y, nn.Linear(4, 1))
-    assert len(build_and_check(network, (6, 4), (6, 6)).kernels) == 2
+    assert len(build_and_check(network, (6, 4), (6, 6), no_fuse="programs").kernels) == 2
 
 
 def test_convolutions_and_pools_pass_channels_last_with_no_conversion_kernel():
@@ -106,7 +106,7 @@ def test_an_empty_slice_adds_nothing_to_a_concat():
 
 def test_a_long_epilogue_of_a_generic_operator_gets_its_own_kernel():
     network = Function(lambda x: f.gelu(f.gelu(x.sin() * 30 - 1)))
-    assert ops(build_and_check(network, (4, 9))) == [
+    assert ops(build_and_check(network, (4, 9), no_fuse="programs")) == [
         ["sin", "multiply", "subtract"],
         ["gelu", "gelu"],
     ]

@@ -211,7 +211,8 @@ def test_explain_gives_the_kernels_the_savings_and_the_reasons(tmp_path, capsys)
     assert [kernel["ops"] for kernel in data["kernels"]] == [["matmul", "relu"], ["multiply"]]
     assert (data["operators"], data["before"]["kernels"], data["after"]["kernels"]) == (3, 3, 2)
     assert data["bytes_saved"] == 2 * 4 * 8 * 5 and data["estimated_speedup"] > 1
-    (refused,) = data["refused"]
+    refused, as_program = data["refused"]
+    assert (as_program["fusion"], as_program["ops"]) == ("programs", ["relu", "multiply"])
 
     assert (
         main(["explain", "net.onnx", "--source", "--target", "cuda:sm_80", "--dump-ir", "ir"]) == 0

@@ -79,7 +79,8 @@ def test_the_log_still_describes_the_layers_that_it_measured(log, model, monkeyp
         # That search was too short to reach each of the decoder's kernels.
         assert {each for each in stored if each.family.name in DECODING} <= built
     else:
-        assert built <= stored
+        # A program stands for generic kernels, and for products of very few columns.
+        assert {each for each in built if each.family.name != "program"} <= stored
     for choice in drafts[0].choices:
         own = [each for each in records if each.workload == choice.task.workload]
         is_current = any(revisions[each.template] == each.revision for each in own)

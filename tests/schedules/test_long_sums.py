@@ -76,7 +76,7 @@ def runs(workload, body, inputs, target, request):
 
 
 def results(network, inputs, target, request, precision="fp32"):
-    graph = fused(network, *inputs, precision=precision)
+    graph = fused(network, *inputs, precision=precision, programs=target == "cpu")
     (call,) = graph.calls
     values = dict(enumerate(x.numpy() for x in inputs)) | dict(graph.constants)
     buffers, body = [values[number] for number in call.inputs], graph.functions[call.workload].body

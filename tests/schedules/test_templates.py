@@ -186,7 +186,7 @@ def test_the_cases_reach_every_template_of_floats():
     for _, graph, _ in map(prepared, CASES):
         (call,) = graph.calls
         reached |= {each for each in TEMPLATES["cpu"] if each.applies(call.workload, HOST)}
-    elsewhere = ("cpu.integer", "cpu.packed", "cpu.prompt", "cpu.token")
+    elsewhere = ("cpu.integer", "cpu.packed", "cpu.prompt", "cpu.token", "cpu.program", "cpu.order")
     assert reached == {each for each in TEMPLATES["cpu"] if not each.name.startswith(elsewhere)}
 
 
@@ -227,7 +227,7 @@ def test_two_templates_are_enough_for_any_model(monkeypatch):
 def test_the_first_extreme_or_nan_is_found_at_any_size(axis):
     network = Function(lambda x: (x.argmax(axis), x.argmin(axis, keepdim=True)))
     module = fusetune.build(network, input="inputs_0=7,n,21", dim="n=1..90")
-    assert {kernel.template for kernel in module.kernels} == {"cpu.extremum"}
+    assert {kernel.template for kernel in module.kernels} == {"cpu.program"}
     values = torch.tensor([*range(-9, 9), torch.nan, torch.inf, -torch.inf])
     for size in (1, 43):
         x = values[torch.randint(len(values), (7, size, 21))]

@@ -116,7 +116,7 @@ class Backend(Loader[D]):
         """Refuse tensors that its kernels cannot index."""
 
     def rates(self, weight_bytes: float = inf) -> Rates:
-        """What reports hold a kernel's time against. No choice of a schedule depends on them."""
+        """What a kernel's time is held against, by reports and by a search that may stop."""
         return Rates.nominal(self.device)
 
     def held_to(self, workloads: Iterable[Workload]) -> Self:
@@ -141,9 +141,11 @@ class Backend(Loader[D]):
     def compile_function(self, function: tirx.PrimFunc, name: str = "kernel") -> Any:
         """Compile one function to a TVM module. A GPU's runs only once it is linked."""
         with self.lowering() as pipeline:
-            return tirx.build(
-                function.with_attr("global_symbol", name), self.tvm_target(), pipeline
-            )
+            named = function.with_attr("global_symbol", name)
+            return tirx.build(named, self.target_for(function), pipeline)
+
+    def target_for(self, function: tirx.PrimFunc) -> tvm.target.Target:
+        return self.tvm_target()
 
     def compile_module(
         self,

@@ -12,7 +12,7 @@ from tvm import s_tir, tirx
 from fusetune.core.view import Shape
 from fusetune.tir.machine_arithmetic import with_machine_arithmetic
 
-REVISION = 1
+REVISION = 2
 """Raise it when the same function is to give other code, which the cache must then not serve."""
 
 

@@ -1,6 +1,8 @@
-"""The scalar operators of epilogues and prologues: what each reads, costs and computes.
+"""The scalar operators: what each reads, costs and computes.
 
-All compute in float32, with 1 and 0 for truth. Only `quantize` turns a NaN into a number.
+A program's DAG is made of the `PRIMITIVES`, which keep their operands' type. The steps of epilogues
+and prologues are the `SCALARS`, which are formulas of those. They compute in float32, with 1 and 0
+for truth, and only `quantize` turns a NaN into a number.
 """
 
 from __future__ import annotations
@@ -11,9 +13,68 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
+import numpy as np
+
 Value = Any
 Function = Callable[..., Value]
 _CHEAP_STEPS = 4
+
+
+@dataclass(frozen=True)
+class Primitive:
+    """`cost` is about how many instructions it takes, on a vector of floats."""
+
+    numpy: Function
+    cost: float = 1
+    compares: bool = False
+    jumps: bool = False
+    """Whether the last bit of an operand can change its result by much."""
+
+
+_erf = np.vectorize(math.erf, otypes=[np.float64])
+
+
+def _divide(a: Value, b: Value) -> Value:
+    """Integers are rounded towards zero."""
+    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+
+
+LIBRARY_COST = 400
+"""That of a function which has no formula for vectors, and is called for each lane."""
+_LIBRARY = ("tan", "sinh", "cosh", "asin", "acos", "atan", "asinh", "acosh", "atanh", "atan2")
+
+PRIMITIVES: dict[str, Primitive] = {
+    **{name: Primitive(getattr(np, name)) for name in ("add", "subtract", "multiply", "negative")},
+    **{name: Primitive(getattr(np, f"bitwise_{name}")) for name in ("and", "or", "xor", "not")},
+    **{name: Primitive(getattr(np, name), 2) for name in ("minimum", "maximum")},
+    **{name: Primitive(getattr(np, name)) for name in ("abs", "left_shift", "right_shift")},
+    **{
+        name: Primitive(getattr(np, name), 1, True, True)
+        for name in ("less", "less_equal", "equal")
+    },
+    **{
+        name: Primitive(getattr(np, name), jumps=True)
+        for name in ("floor", "ceil", "trunc", "rint")
+    },
+    "isnan": Primitive(np.isnan, compares=True),
+    "divide": Primitive(_divide, 10),
+    "sqrt": Primitive(np.sqrt, 14),
+    "floor_divide": Primitive(np.floor_divide, 60),
+    "floor_mod": Primitive(np.mod, 60),
+    "mod": Primitive(np.fmod, LIBRARY_COST, jumps=True),
+    "exp": Primitive(np.exp, 16),
+    "decay": Primitive(np.exp, 11),
+    "log": Primitive(np.log, 24),
+    "sin": Primitive(np.sin, 50),
+    "cos": Primitive(np.cos, 50),
+    "tanh": Primitive(np.tanh, 40),
+    "erf": Primitive(_erf, 45),
+    "normal_cdf": Primitive(lambda x: 0.5 + 0.5 * _erf(x * math.sqrt(0.5)), 24),
+    "power": Primitive(np.power, 120),
+    **{name: Primitive(getattr(np, name), LIBRARY_COST) for name in (*_LIBRARY, "log1p")},
+}
+"""Besides these, a program has `select`, `cast` and `reinterpret`. `decay` is a softmax's
+exponential, of what is at most 0."""
 
 
 class Kind(Enum):

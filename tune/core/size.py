@@ -197,7 +197,7 @@ class Size:
             divisor = int(divisor)
             if all(count < 0 for factors, count in self.terms if factors):
                 return -((divisor - 1 - self) // divisor)
-            whole = _sum((factors, count // divisor) for factors, count in self.terms)
+            whole = whole_part(self, divisor)
             return whole + _quotient(self - whole * divisor, divisor)
         if isinstance(divisor, Size) and (exact := divisor.exactly_into(self)) is not None:
             return exact
@@ -235,16 +235,21 @@ class Size:
     def __ge__(self, other: Any) -> Any:
         return _compared(operator.ge, self, other)
 
-    def exactly_into(self, dividend: Any) -> Any:
-        """Long division. Return None if it leaves a rest."""
+    def whole_times_in(self, dividend: Any) -> Any:
+        """Long division, as far as it goes."""
         (lead, unit), rest, result = self.terms[-1], dividend, 0
         while rest:
             factors, count = _terms(rest)[-1]
             if count % unit or Counter(lead) - Counter(factors):
-                return None
+                break
             part = _sum([(tuple((Counter(factors) - Counter(lead)).elements()), count // unit)])
             rest, result = rest - part * self, result + part
         return result
+
+    def exactly_into(self, dividend: Any) -> Any:
+        """Return None if the division leaves a rest."""
+        result = self.whole_times_in(dividend)
+        return None if dividend - result * self else result
 
 
 def live(value: Any) -> Any:
@@ -288,6 +293,13 @@ def exact_quotient(dividend: Any, divisor: Any) -> Any:
     if isinstance(divisor, Size):
         return divisor.exactly_into(dividend)
     return None if dividend % divisor else dividend // divisor
+
+
+def whole_part(dividend: Any, divisor: Any) -> Any:
+    """Return a polynomial near the quotient. For plain integers it is the quotient."""
+    if isinstance(divisor, Size):
+        return divisor.whole_times_in(dividend)
+    return _sum((factors, count // divisor) for factors, count in _terms(dividend))
 
 
 def gcd(*values: Any) -> int:

@@ -32,6 +32,7 @@ FUSIONS = (
     "write-maps",
     "concat",
     "batching",
+    "programs",
     "grouping",
     "casts",
 )
@@ -39,6 +40,18 @@ FUSIONS = (
 
 BY_SIZE = frozenset({"batching", "grouping"})
 """These join kernels only while they are small, so a model over ranges does without them."""
+
+IN_PROGRAMS = (
+    "programs",
+    "patterns",
+    "norms",
+    "epilogues",
+    "regions",
+    "prologues",
+    "read-maps",
+    "write-maps",
+)
+"""Programs would fuse what these do. So with one of them turned off, no kernels join as programs."""
 
 
 @dataclass(frozen=True)

@@ -11,20 +11,24 @@ import tvm
 
 from fusetune.core.errors import unsupported_operators
 from fusetune.core.families.group import Group
+from fusetune.core.families.program import Program
 from fusetune.core.precision import FULL
 from fusetune.core.provenance import Provenance
+from fusetune.core.region import current
 from fusetune.frontends.algebra.graph import Traced
 from fusetune.fusion.grouping.group import group
 from fusetune.fusion.grouping.recognize_patterns import check_pattern
 from fusetune.fusion.ir.fused import FusedGraph
 from fusetune.fusion.ir.graph import Graph
 from fusetune.fusion.kernels.batch_kernels import batch_kernels
+from fusetune.fusion.kernels.check_accesses import check_accesses
 from fusetune.fusion.kernels.form_kernels import form_kernels
 from fusetune.fusion.kernels.group_kernels import group_kernels
 from fusetune.fusion.kernels.lower_precision import lower_precision
 from fusetune.fusion.kernels.store_int8 import store_int8
 from fusetune.fusion.kernels.update_state import update_state
-from fusetune.fusion.options import FusionOptions
+from fusetune.fusion.options import IN_PROGRAMS, FusionOptions
+from fusetune.fusion.programs.fuse_programs import fuse_programs
 from fusetune.fusion.rewrites.defer_weights import defer_weights
 from fusetune.fusion.rewrites.fold_batch_norm import fold_batch_norm
 from fusetune.fusion.rewrites.fold_constants import fold_constants
@@ -107,6 +111,11 @@ def fuse(
         fused = dump("lower_precision", lower_precision(fused, options.precision, borders))
     if options.allows("batching"):
         fused = dump("batch_kernels", batch_kernels(fused))
+    if current().box:
+        check_accesses(fused)
+    if Program in options.families:
+        joining = all(map(options.allows, IN_PROGRAMS))
+        fused = dump("fuse_programs", fuse_programs(fused, joining=joining))
     if options.allows("grouping") and Group in options.families:
         fused = dump("group_kernels", group_kernels(fused))
     return fused

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from fusetune.frontends.unscheduled import run_unscheduled
 from fusetune.fusion.ir.fused import Access, FusedFunction, Unfused
 from fusetune.measure.compare import is_informative
 from fusetune.measure.long_sums import DRIFT, has_long_sum, offset_floats
+from fusetune.measure.plain_program import PlainProgram
 
 _BYTE_RANGES = ((0, 256), (0, 32), (112, 144))
 """Where to draw quantised inputs from, in turn, counted from the least of their type."""
@@ -30,7 +31,8 @@ _Reference = Callable[[Sequence[Array]], list[Array]]
 class Case:
     """Flat input buffers, with constants not yet packed, and what each of `writes` must show.
 
-    `drifted`, if not empty, is what they show where the inputs are all a little larger.
+    `drifted`, if not empty, is what they show where the inputs are all a little larger, or where
+    rounding has decided a comparison the other way.
     """
 
     inputs: list[Array]
@@ -53,6 +55,8 @@ def load_cases(path: Path) -> list[Case]:
 def writes_of(function: FusedFunction) -> list[Access]:
     """Return each output's number with a map of it, for every result that it must hold."""
     outputs = function.workload.outputs
+    if not function.unfused:
+        return [(number, each.view) for number, each in enumerate(outputs)]
     accesses = (access for part in function.unfused for each in part.writes for access in each)
     return [(number, view.shifted(outputs[number].view.offset)) for number, view in accesses]
 
@@ -61,7 +65,9 @@ def make_cases(function: FusedFunction) -> list[Case]:
     """Return the case to time, and for a long sum also one whose inputs' mean is not zero."""
     workload, reference, rng = function.workload, _reference(function), np.random.default_rng(1)
     first = _first_telling(function, reference)
-    if not has_long_sum(function) or any(part.given for part in function.unfused):
+    if isinstance(reference, PlainProgram):
+        first = replace(first, drifted=reference.jumped(first.inputs, first.expected))
+    if not has_long_sum(function) or first.drifted or any(part.given for part in function.unfused):
         return [first]
     inputs, larger = list(first.inputs), list(first.inputs)
     for position, values in enumerate(first.inputs):
@@ -75,6 +81,8 @@ def make_cases(function: FusedFunction) -> list[Case]:
 
 
 def _reference(function: FusedFunction) -> _Reference:
+    if not function.unfused:
+        return PlainProgram(function.workload)
     modules = {id(part.module): part.module for part in function.unfused}
     mains = {key: run_unscheduled(each) for key, each in modules.items()}
     return lambda inputs: [

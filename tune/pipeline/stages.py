@@ -264,8 +264,9 @@ def _search(
         append_records(setting.log, [record])
 
     with reporter.search() as report:
+        rates = None if setting.remote else setting.backend.rates()
         tuner = Tuner(
-            tasks, setting.index, model, measurer, request.budget, request.seed, save, report
+            tasks, setting.index, model, measurer, request.budget, request.seed, save, report, rates
         )
         try:
             tuner.run()

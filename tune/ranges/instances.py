@@ -12,7 +12,6 @@ from fusetune.core.size import Range, Size, at
 from fusetune.core.view import View, coalesce
 from fusetune.frontends.model import Model
 from fusetune.fusion.ir.fused import FusedFunction, FusedGraph, Instance, Ranged, Unfused
-from fusetune.ranges.accesses import check_accesses
 from fusetune.ranges.tuned_sizes import Sizes, tuned_sizes
 from fusetune.schedules.generic_body import with_maps
 from fusetune.schedules.ranged import taking_sizes
@@ -28,7 +27,6 @@ def with_instances(model: Model, graph: FusedGraph) -> tuple[Model, FusedGraph]:
     if not (ranges := model.sizing.ranges):
         return model, graph
     with deciding(model.traced.region):
-        check_accesses(graph)
         bodies = {w: with_maps(w, f.body) for w, f in graph.functions.items() if f.body is not None}
     functions = {
         each: FusedFunction(

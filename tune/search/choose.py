@@ -130,12 +130,15 @@ class _Chooser:
         donor = self._donors.nearest(task)
         if donor and donor.is_twin and (same := task.schedule(donor.key)):
             yield Choice(task, same, "transferred", self._prediction(same))
-        predicted = self._predicted(task)
-        costs = np.log(predicted + task.charges) + (
-            _LOYALTY * _knob_distances(task, donor.key) if donor else 0
+        spaces = task.open_spaces if donor else ()
+        adapted = ((each, space.nearest(dict(donor.key[1]))) for each, space in spaces if donor)
+        pool = task.widened(Schedule(template, knobs) for template, knobs in adapted if knobs)
+        predicted = self._predicted(pool)
+        costs = np.log(predicted + pool.charges) + (
+            _LOYALTY * _knob_distances(pool, donor.key) if donor else 0
         )
         for position in np.argsort(costs, kind="stable"):
-            schedule = task.schedules[position]
+            schedule = pool.schedules[position]
             is_donors = donor and schedule.template.name == donor.key[0]
             origin = "transferred" if is_donors else "predicted"
             yield Choice(task, schedule, origin, float(predicted[position]))

@@ -16,7 +16,7 @@ from fusetune.core.device import Device
 from fusetune.core.workload import Workload
 from fusetune.records.log import shipped_records
 from fusetune.records.record import Record, Timing
-from fusetune.schedules.template import Schedule
+from fusetune.schedules.template import OpenSpace, Schedule
 from fusetune.search.validity import ALL_KINDS, IMPOSSIBLE, Kinds, Validator
 
 Floats = NDArray[np.float64]
@@ -50,7 +50,12 @@ def featurize(schedules: Sequence[Schedule]) -> Features:
         rows.append(
             [
                 estimate.seconds,
-                *(knobs[name] for name in sorted(knobs)),
+                # An open space's knobs differ from one workload to the next.
+                *(
+                    knobs[name]
+                    for name in sorted(knobs)
+                    if not isinstance(template.space, OpenSpace)
+                ),
                 *estimate.features.values(),
                 len(template.workload.extras),
                 len(template.workload.epilogue),

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
+from random import Random
 from typing import Any
 
 import numpy as np
@@ -20,10 +21,12 @@ from fusetune.operators.views import VIEW_OPERATORS
 from fusetune.records.index import RecordIndex, ScheduleKey, Standing, rank
 from fusetune.records.record import Failure, Timing
 from fusetune.schedules.registry import templates_for
-from fusetune.schedules.template import Knobs, Schedule, Template
+from fusetune.schedules.template import Knobs, OpenSpace, Schedule, Template
 from fusetune.search.cost_model import Features, Floats, featurize
 from fusetune.search.kin import find_kin
 from fusetune.search.surrogate import Geometry
+
+_CENTRES, _DRAWS = 2, 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +47,8 @@ class Task:
     kin: Hashable = None
     packing: Hashable = None
     layer: str = ""
+    beyond: tuple[Schedule, ...] = ()
+    """Schedules of open spaces that it has besides their pools."""
 
     @property
     def workload(self) -> Workload:
@@ -69,7 +74,31 @@ class Task:
 
     @cached_property
     def _spaces(self) -> list[list[Schedule]]:
-        return [[Schedule(t, k) for k in t.space if self._allows(t, k)] for t in self.templates]
+        def own(template: Template[Any]) -> list[Schedule]:
+            listed = (Schedule(template, knobs) for knobs in template.space)
+            more = (each for each in self.beyond if each.template is template)
+            distinct = {each.key: each for each in (*listed, *more)}
+            return [each for each in distinct.values() if self._allows(template, each.knobs)]
+
+        return list(map(own, self.templates))
+
+    @property
+    def open_spaces(self) -> list[tuple[Template[Any], OpenSpace]]:
+        return [(each, each.space) for each in self.templates if isinstance(each.space, OpenSpace)]
+
+    def widened(self, schedules: Iterable[Schedule]) -> Task:
+        more = tuple(each for each in schedules if each.key not in self._positions)
+        return replace(self, beyond=self.beyond + more) if more else self
+
+    def around_the_best(self, index: RecordIndex, rng: Random) -> Task:
+        """Widen its open spaces by all that was tried, the fastest ones' neighbours, and some draws."""
+        found = [each for key in self.outcomes(index) if (each := self.schedule(key))]
+        for template, space in self.open_spaces:
+            best = (s.knobs for s, _ in self.best(index, _CENTRES) if s.template is template)
+            near = [knobs for each in best for knobs in space.neighbours(each)]
+            points = [*near, *(space.draw(rng, rng.randint(2, 20)) for _ in range(_DRAWS))]
+            found += [Schedule(template, each) for each in points]
+        return self.widened(found)
 
     @cached_property
     def schedules(self) -> list[Schedule]:
@@ -127,11 +156,14 @@ class Task:
         return np.array([each.charge for each in self.schedules])
 
     @cached_property
-    def least_seconds(self) -> float:
-        """What its best template could reach at the device's nominal rates."""
-        work, peak = self.workload, max(s.template.peak_flops(s.knobs) for s in self.schedules)
-        moving = Rates.nominal(self.device).moving_seconds(work.touched_bytes, cold_bytes(work))
-        return max(work.flops / peak, moving)
+    def _peak_flops(self) -> float:
+        return max(each.template.peak_flops(each.knobs) for each in self.schedules)
+
+    def least_seconds(self, rates: Rates) -> float:
+        """Return what its best template could reach on a device of these rates."""
+        work, gain = self.workload, rates.flops / Rates.nominal(self.device).flops
+        moving = rates.moving_seconds(work.touched_bytes, cold_bytes(work))
+        return max(work.flops / (gain * self._peak_flops), moving)
 
     def best(self, index: RecordIndex, count: int | None = 1) -> list[tuple[Schedule, Standing]]:
         """Return the best schedules that were measured for this very task."""

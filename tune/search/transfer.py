@@ -88,6 +88,8 @@ def _sizes(workload: Workload) -> list[int]:
 def _distance(a: Workload, b: Workload) -> float:
     if len(_sizes(a)) != len(_sizes(b)) or a.precision != b.precision:
         return inf
+    if a.family.outline() != b.family.outline():
+        return inf
     # The first size is the batch, the rows or the pixels, on which a schedule depends least.
     sizes = 0.5 * _doublings(_sizes(a)[:1], _sizes(b)[:1]) + _doublings(
         _sizes(a)[1:], _sizes(b)[1:]

@@ -7,9 +7,11 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
+from random import Random
 
 import numpy as np
 
+from fusetune.core.device import Rates
 from fusetune.core.workload import Workload
 from fusetune.measure.trials import Candidate, Evaluator, Trial
 from fusetune.records.index import RecordIndex
@@ -27,6 +29,8 @@ _SHARED_FINALISTS = 3
 _GAIN = 0.01
 """A smaller gain does not count as progress."""
 _LEAST_HOPE, _MOST_HOPE = 0.03, 0.2
+_AT_THE_LIMIT = 0.05
+_OPEN_PATIENCE = 48
 _NEGLIGIBLE = 1e-4
 """A task whose hoped-for gain is below this share of the model's latency rests."""
 _FEWEST_STALLED, _STALLED_FOR_EACH = 120, 12
@@ -59,12 +63,14 @@ class _Search:
     record: float = np.inf
     hope: float = _MOST_HOPE
     predicted: Floats | None = None
+    pool: Task | None = None
+    """The task with what has been seen of its open spaces."""
 
 
 class Tuner:
     """Measures every task once, searches one task of each skeleton, and confirms the finalists.
 
-    `thinking` is the seconds that went into training and ranking.
+    `rates` are the device's, by default its nominal ones. `thinking` is the seconds that went into training and ranking.
     """
 
     def __init__(
@@ -77,7 +83,9 @@ class Tuner:
         seed: int,
         save: Callable[[Record], None],
         report: Callable[[Progress], None],
+        rates: Rates | None = None,
     ) -> None:
+        self._rates, self._draws = rates, Random(seed)
         self._index, self._model, self._evaluator = index, model, evaluator
         self._budget, self._save, self._report = budget, save, report
         self._start, self._started = time.monotonic(), now()
@@ -185,15 +193,23 @@ class Tuner:
 
     def _staleness(self, task: Task) -> float:
         """At 1, a task rests. A larger space hides its best for longer."""
-        return float(self._searches[task].stale / max(16, 2 * len(task.schedules) ** 0.5))
+        patience = _OPEN_PATIENCE if task.open_spaces else max(16, 2 * len(task.schedules) ** 0.5)
+        return float(self._searches[task].stale / patience)
+
+    def _headroom(self, task: Task) -> float:
+        """Return the share of a task's time that lies above its limit, if that is worth a trial."""
+        nominal = Rates.nominal(task.device)
+        room = 1 - task.least_seconds(self._rates or nominal) / self._seconds[task]
+        if self._rates in (None, nominal):
+            # A task that seems to have reached a nominal limit keeps a little hope.
+            return max(_LEAST_HOPE, room)
+        return room if room > _AT_THE_LIMIT or not task.best(self._index) else 0
 
     def _most_promising(self) -> Task | None:
         """A batch gains about what the task may still save, over the trials that it has had."""
         promises, least = {}, _NEGLIGIBLE * self._latency
         for task, search in self._searches.items():
-            # The limit is nominal, so a task that seems to have reached it keeps a little hope.
-            room = max(_LEAST_HOPE, 1 - task.least_seconds / self._seconds[task])
-            gain = self._weight(task) * min(search.hope, room)
+            gain = self._weight(task) * min(search.hope, self._headroom(task))
             is_open = self._staleness(task) < 1 and task.workload not in self._unverifiable
             if gain > least and is_open:
                 promises[task] = gain / (8 + search.trials + search.stale)
@@ -203,8 +219,10 @@ class Tuner:
         start, search, budget = time.monotonic(), self._searches[task], self._budget
         searching = max(budget.seconds - self._closing_seconds, 1e-9)
         spent = max(self._elapsed / searching, self.trials / budget.trials, self._staleness(task))
+        if is_widened := bool(task.open_spaces and search.trials >= FIRST_TRIALS):
+            task = search.pool = (search.pool or task).around_the_best(self._index, self._draws)
         # A cost model that has learnt a task's own trials would leave its surrogate no doubt.
-        if search.predicted is None or search.trials < FIRST_TRIALS:
+        if search.predicted is None or search.trials < FIRST_TRIALS or is_widened:
             search.predicted = self._model.predict(task.features)
         predicted, seconds = (
             search.predicted + task.charges,

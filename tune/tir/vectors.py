@@ -19,9 +19,14 @@ def lanes_of(value: Expr) -> int:
     return int(value.ty.dtype.lanes)
 
 
+def scalar_type(value: Expr) -> str:
+    return str(value.ty.dtype).partition("x")[0]
+
+
 def number(value: float, like: Expr) -> Expr:
-    """Return a float32 constant with as many lanes as `like`."""
-    return splat(value, like.ty.dtype.lanes)
+    """Return a constant with as many lanes as `like`: a float64 if that is one, else a float32."""
+    dtype = "float64" if scalar_type(like) == "float64" else "float32"
+    return splat(tirx.FloatImm(dtype, value), like.ty.dtype.lanes)
 
 
 def converted(value: Expr, dtype: str) -> Expr:

@@ -13,10 +13,10 @@ import numpy as np
 from fusetune.core.arrays import Array
 from fusetune.frontends.algebra.elementwise import where
 from fusetune.frontends.algebra.products import matmul
-from fusetune.frontends.algebra.shapes import concat, pad
+from fusetune.frontends.algebra.shapes import concat, flip, pad
 from fusetune.frontends.algebra.tensor import Tensor, arrays_of, derived
 
-_LONGEST_PRODUCT = 512
+_LONGEST_PRODUCT, _SHORTEST_FOLD = 512, 128
 
 Pair = tuple[Tensor, Tensor]
 """A real part and an imaginary one."""
@@ -73,10 +73,23 @@ def _transform(real: Tensor, imag: Tensor | None, sign: int, kept: int) -> Pair:
 def _by_product(real: Tensor, imag: Tensor | None, sign: int, kept: int) -> Pair:
     length = real.shape[-1]
     roots = _roots(sign * np.outer(np.arange(length), np.arange(kept)), length)
+    if imag is None and length >= _SHORTEST_FOLD:
+        return _by_symmetry(real, roots)
     rows = roots if imag is None else np.concatenate([roots, 1j * roots])
     matrix = Tensor(np.concatenate([rows.real, rows.imag], 1).astype(real.dtype))
     both = matmul(real if imag is None else concat([real, imag], -1), matrix)
     return both.slice(-1, 0, kept), both.slice(-1, kept, None)
+
+
+def _by_symmetry(signal: Tensor, roots: Array) -> Pair:
+    """Samples j and -j meet the same cosines and opposite sines, which halves the products."""
+    length, half = len(roots), len(roots) // 2
+    front, back = signal.slice(-1, 1, half + 1), flip(signal.slice(-1, length - half, None), [-1])
+    # The middle sample of an even length is its own partner.
+    shares = np.where(2 * np.arange(half + 1) == length, 0.5, 1)[:, None]
+    cos, sin = _constants(roots[: half + 1] * shares, signal.dtype)
+    even = concat([signal.slice(-1, 0, 1), front + back], -1)
+    return matmul(even, cos), matmul(front - back, sin.slice(0, 1, None))
 
 
 def _by_factors(real: Tensor, imag: Tensor | None, sign: int, kept: int, rows: int) -> Pair:

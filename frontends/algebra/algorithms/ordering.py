@@ -24,6 +24,7 @@ from fusetune.frontends.algebra.indexing import along_axis, gather
 from fusetune.frontends.algebra.lengths import filled, with_length
 from fusetune.frontends.algebra.loops import Variable, Vector, fixed
 from fusetune.frontends.algebra.tensor import Tensor, emit_kernel
+from fusetune.tir.orders import ordering_key
 from fusetune.tir.sizes import formula
 from fusetune.tir.statements import Expr, integer, serial, when, while_
 
@@ -35,20 +36,6 @@ Runs = tuple[Vector, Vector]
 """Keys, and where each was in its row."""
 
 
-def _key(value: Expr, largest: bool) -> Expr:
-    """The wanted value has the least key."""
-    dtype = str(value.ty.dtype)
-    if "float" in dtype:
-        signed = dtype.replace("float", "int")
-        top = tirx.const(np.iinfo(signed).max, signed)
-        bits = tirx.reinterpret(signed, value)
-        # This negates by the sign with no branch, which a processor could not predict.
-        sign = tirx.shift_right(bits, tirx.const(np.iinfo(signed).bits - 1, signed))
-        signed = tirx.bitwise_xor(tirx.bitwise_and(bits, top), sign) - sign
-        value = tirx.Select(tirx.isnan(value), top, signed)
-    return tirx.bitwise_not(value) if largest else value
-
-
 def _order(x: Any, *, length: int, count: int, largest: bool) -> Any:
     """Return the places of the first `count` of each row of `length`."""
     size = formula(x.shape[0])
@@ -57,7 +44,7 @@ def _order(x: Any, *, length: int, count: int, largest: bool) -> Any:
 
     def write(given: Vector, result: Vector, *scratch: Vector) -> None:
         source, target, merged = (scratch[0], scratch[1]), (scratch[-2], scratch[-1]), run
-        _sort_runs(lambda i: _key(given[i], largest), source, rows, length, run, count)
+        _sort_runs(lambda i: ordering_key(given[i], largest), source, rows, length, run, count)
         while merged < most(length):
             _merge(source, target, rows, length, merged, count)
             source, target, merged = target, source, 2 * merged

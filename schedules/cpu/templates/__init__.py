@@ -5,16 +5,17 @@ from fusetune.schedules.cpu.templates.cached_attention import Prompt, Token
 from fusetune.schedules.cpu.templates.conv import DirectConv
 from fusetune.schedules.cpu.templates.depthwise import Depthwise
 from fusetune.schedules.cpu.templates.elementwise import Elementwise
-from fusetune.schedules.cpu.templates.extremum import Extremum
 from fusetune.schedules.cpu.templates.generic import Generic
 from fusetune.schedules.cpu.templates.group_norm import GroupNorm
 from fusetune.schedules.cpu.templates.grouped import GroupedElementwise, GroupedMatmul, GroupedRows
 from fusetune.schedules.cpu.templates.integer_depthwise import IntegerDepthwise
 from fusetune.schedules.cpu.templates.integer_gemm import IntegerConv, IntegerMatmul
 from fusetune.schedules.cpu.templates.matmul import Matmul
+from fusetune.schedules.cpu.templates.order import Order
 from fusetune.schedules.cpu.templates.packed_gemm import PackedGemm
 from fusetune.schedules.cpu.templates.packed_gemv import PackedGemv
 from fusetune.schedules.cpu.templates.pool import Pool
+from fusetune.schedules.cpu.templates.program import Program
 from fusetune.schedules.cpu.templates.rows import Rows
 from fusetune.schedules.cpu.templates.winograd import Winograd
 
@@ -36,7 +37,8 @@ TEMPLATES = (
     Token,
     Elementwise,
     Generic,
-    Extremum,
+    Order,
+    Program,
     GroupedMatmul,
     GroupedRows,
     GroupedElementwise,

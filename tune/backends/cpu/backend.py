@@ -32,6 +32,7 @@ from fusetune.core.device import INSTRUCTION_SETS, Cpu, Rates
 from fusetune.core.errors import FusetuneError
 from fusetune.core.workload import Workload
 from fusetune.runtime.loaders import CpuLoader
+from fusetune.schedules.cpu import loops
 from fusetune.system import host
 from fusetune.system.cache import cached_code
 
@@ -89,10 +90,21 @@ class CpuBackend(CpuLoader, Backend[Cpu]):
         level = {"kind": "llvm", "mtriple": isa.triple, "mcpu": isa.llvm_cpu}
         return tvm.target.Target({**level, "mattr": [f"+{dots.llvm_feature}"]} if dots else level)
 
+    def target_for(self, function: tirx.PrimFunc) -> tvm.target.Target:
+        """LLVM's higher levels gain nothing on such code, and sometimes break its shuffles."""
+        target = self.tvm_target()
+        is_final = loops.IS_FINAL in function.attrs
+        return tvm.target.Target({**target.export(), "opt-level": 1}) if is_final else target
+
     def passes(self, dependent_launch: bool) -> Lowering:
         passes = tirx.transform
         return Lowering(
-            direct=[passes.FlattenBuffer(), passes.UnrollLoop(), passes.MakePackedAPI()],
+            direct=[
+                passes.FlattenBuffer(),
+                passes.prim_func_pass(_keep_vectors_whole, opt_level=0),
+                passes.UnrollLoop(),
+                passes.MakePackedAPI(),
+            ],
             after_stock=[passes.prim_func_pass(_keep_variables_on_stack, opt_level=0)],
         )
 
@@ -141,6 +153,18 @@ class CpuBackend(CpuLoader, Backend[Cpu]):
     ) -> CpuKernel:
         arrays = [buffer.array for buffer in buffers]
         return CpuKernel(kernel_of(library), arrays, constants, self.device.threads)
+
+
+def _keep_vectors_whole(function: tirx.PrimFunc, *_: Any) -> tirx.PrimFunc:
+    """FlattenBuffer adds an offset of 0 to each index. Inside a loop whose length it cannot analyse,
+    it leaves that there, and a vector at such an index is moved one lane at a time.
+    """
+
+    def folded(total: Any) -> Any:
+        offset = total.a.value if isinstance(total.a, tirx.Broadcast) else None
+        return total.b if isinstance(offset, tirx.IntImm) and offset.value == 0 else total
+
+    return function.with_body(tvm_ffi.structural_map(function.body, (tirx.Add, folded)))
 
 
 def _keep_variables_on_stack(function: tirx.PrimFunc, *_: Any) -> tirx.PrimFunc:

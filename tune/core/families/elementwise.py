@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fusetune.core.families.family import Family, Operands
+from fusetune.core.programs.nests import Nests, Tensor
+from fusetune.core.view import Shape
 
 
 @dataclass(frozen=True)
@@ -13,6 +16,9 @@ class Elementwise(Family):
 
     name = "elementwise"
     reads_across = False
+
+    def as_stages(self, nests: Nests, operands: Sequence[Tensor], result: Shape) -> Tensor:
+        return operands[0]
 
     def can_group(self, operands: Operands) -> bool:
         return True

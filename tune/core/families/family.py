@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from math import prod
 from typing import Any, ClassVar, Self
@@ -12,6 +12,8 @@ import numpy as np
 from fusetune.core.arrays import Array
 from fusetune.core.operand import Operand
 from fusetune.core.precision import FULL, Precision
+from fusetune.core.programs.nests import Nests, Tensor
+from fusetune.core.programs.stages import Stages
 from fusetune.core.view import Shape, View
 
 Operands = Sequence[Operand]
@@ -124,6 +126,18 @@ class Family:
         """
         return None
 
+    def as_stages(self, nests: Nests, operands: Sequence[Tensor], result: Shape) -> Tensor | None:
+        """Define its anchor as stages of a program, which can then fuse with others."""
+        return None
+
+    def template_gain(self, operands: Operands, result: Shape) -> float:
+        """Say how many times as fast as a program's schedules its own templates are."""
+        return 1
+
+    def program(self) -> Stages:
+        """Return all that it computes, if it is a program."""
+        return ()
+
     def valid_integers(self, operands: Operands, operand: Operand) -> tuple[int, int]:
         """Return the [low, high) that a trial draws from, where `operand` holds integers."""
         small_weights, divisors = (-3, 4), (1, 8)
@@ -138,6 +152,10 @@ class Family:
     def sizes(self, operands: Operands, result: Shape) -> list[int]:
         """Return the sizes by which a schedule transfers. The first one matters least."""
         return [size for operand in operands[:2] for size in operand.shape]
+
+    def outline(self) -> Hashable:
+        """Return what two of the family must share, for the knobs of one to mean much to the other."""
+        return None
 
     def deciding_lengths(self, result: Shape) -> Shape:
         """Return the lengths by which a call over ranges picks among its schedules."""

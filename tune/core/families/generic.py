@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from fusetune.core.families.family import Family, Operands
 from fusetune.core.operand import Operand
+from fusetune.core.programs import operators
+from fusetune.core.programs.nests import Nests, Tensor
 from fusetune.core.size import most
+from fusetune.core.view import Shape
 
 _INDEXING = ("take", "gather", "scatter", "index", "tir", "pattern")
 """How the names start of the operators whose integers may be indices into their first operand."""
+_DEFINITIONS: dict[str, Callable[..., Tensor]] = {
+    **dict.fromkeys(["argmax", "argmin"], operators.arg_extremum),
+    **dict.fromkeys(["cumsum", "cumprod"], operators.scan),
+    "scatter_lines": operators.scatter_lines,
+}
 
 
 @dataclass(frozen=True)
@@ -32,6 +40,14 @@ class Generic(Family):
             # A look-up reads only the rows that it gives.
             sizes[0] = min(sizes[0], output.touched_bytes, key=most)
         return sum(sizes)
+
+    def as_stages(self, nests: Nests, operands: Sequence[Tensor], result: Shape) -> Tensor | None:
+        """Other operators are read from their TIR. These have statements in theirs."""
+        define = _DEFINITIONS.get(self.op)
+        return define(nests, *operands, **self.details["attrs"]) if define else None
+
+    def template_gain(self, operands: Operands, result: Shape) -> float:
+        return 0.25
 
     def valid_integers(self, operands: Operands, operand: Operand) -> tuple[int, int]:
         if not self.op.startswith(_INDEXING):

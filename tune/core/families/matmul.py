@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from typing import ClassVar, Self
@@ -11,9 +11,12 @@ import numpy as np
 
 from fusetune.core.arrays import Array
 from fusetune.core.families.family import Anchor, Family, Operands, Operator
+from fusetune.core.programs.nests import Nests, Tensor, Term, reduce
+from fusetune.core.size import most
 from fusetune.core.view import Shape, View
 
 _DEEPEST_IN_FLOAT32 = 1 << 14
+_FEW = 4
 
 
 def multiply(left: Array, right: Array) -> Array:
@@ -58,6 +61,24 @@ class Matmul(Family):
 
     def reference(self) -> Callable[..., Array]:
         return multiply
+
+    def as_stages(self, nests: Nests, operands: Sequence[Tensor], result: Shape) -> Tensor | None:
+        left, right = operands
+
+        def element(at: list[Term]) -> Term:
+            *batch, row, column = at
+            (step,) = nests.over(left.shape[-1:])
+            own = batch if len(right.shape) > 2 else []
+            return reduce("sum", left([*batch, row, step]) * right([*own, step, column]))
+
+        return None if self.paired else nests.define(result, element)
+
+    def template_gain(self, operands: Operands, result: Shape) -> float:
+        """Its templates have vectors along the columns, and pack each right side that varies."""
+        columns = most(result[-1])
+        rows = most(result[-2] if len(operands[1].shape) > 2 else prod(result[:-1]))
+        is_unpacked = not operands[1].constant and rows <= _FEW
+        return 0.7 if columns <= _FEW or is_unpacked else 1.2
 
     def sizes(self, operands: Operands, result: Shape) -> list[int]:
         """The rows count as one size, however many axes they have."""

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from math import prod
+from math import inf, prod
 
 from fusetune.core.families.family import Anchor, Operands, Operator
 from fusetune.core.families.windowed import Windowed, geometry, has_channels_first
+from fusetune.core.programs.arithmetic import TRUE
+from fusetune.core.programs.nests import Nests, Tensor, Term, are_inside, reduce, select
 from fusetune.core.view import Shape
 
 _RANKS = (1, 2, 3)
@@ -70,6 +73,28 @@ class Pool(Windowed):
 
     def taps(self, operands: Operands) -> Shape:
         return self.window
+
+    def as_stages(self, nests: Nests, operands: Sequence[Tensor], result: Shape) -> Tensor:
+        (image,), lengths = operands, operands[0].shape[2:]
+
+        def element(at: list[Term]) -> Term:
+            steps = zip(at[2:], self.strides, nests.over(self.window), self.dilation, strict=True)
+            padded = [pixel * stride + tap * gap for pixel, stride, tap, gap in steps]
+            places = [
+                place - before for place, (before, _) in zip(padded, self.padding, strict=True)
+            ]
+            counted = inside = are_inside(places, lengths)
+            tap = image([*at[:2], *places], inside.value)
+            if self.is_max:
+                return reduce("max", select(inside, tap, -inf))
+            if self.count_padding:
+                ends = [n + sum(pair) for n, pair in zip(lengths, self.padding, strict=True)]
+                counted = are_inside(padded, ends)
+            if counted.value is TRUE:
+                return reduce("sum", tap) / prod(self.window)
+            return reduce("sum", tap) / reduce("sum", counted.astype("float32"))
+
+        return nests.define(result, element)
 
     def flops(self, operands: Operands, result: Shape) -> int:
         return prod(result) * prod(self.window)

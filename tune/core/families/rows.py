@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Self
 
 from fusetune.core.families.family import Anchor, Family, Operands, Operator
+from fusetune.core.programs.nests import Nests, Tensor, apply
+from fusetune.core.programs.rows import RowStages
 from fusetune.core.view import Shape, View
 
 _NORMS = ("layer_norm", "rms_norm")
@@ -59,6 +62,18 @@ class Rows(Family):
 
     def terms(self, operands: Operands, result: Shape) -> int:
         return prod(operands[0].shape[axis] for axis in self.axes)
+
+    def as_stages(self, nests: Nests, operands: Sequence[Tensor], result: Shape) -> Tensor:
+        rows = RowStages(nests, operands[0], self.axes)
+        if self.op in _SOFTMAXES:
+            return rows.softmax(log=self.op == "log_softmax")
+        if self.op in _NORMS:
+            return rows.norm(self.epsilon or 0.0, operands[1:], centres=self.op == "layer_norm")
+        if self.op in ("variance", "std"):
+            spread = rows.moments()[1]
+            root = self.op == "std"
+            return nests.define(result, lambda i: apply("sqrt", spread(i))) if root else spread
+        return rows.mean(operands[0]) if self.op == "mean" else rows.total(self.op, operands[0])
 
     def describe(self, shapes: str) -> str:
         return f"{self.op} {shapes}"

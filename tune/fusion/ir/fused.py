@@ -51,7 +51,8 @@ class Unfused:
 class FusedFunction:
     """An anchor with its read maps, epilogue and write map. `body` is a generic anchor's TIR.
 
-    A batch or a group of functions has one `unfused` for each.
+    A batch or a group of functions has one `unfused` for each. A program has none: its workload
+    says all that it computes.
     """
 
     workload: Workload

@@ -1,0 +1,1 @@
+"""Schedules any program for a CPU. `templates/program.py` sketches the loops."""

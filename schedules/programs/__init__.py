@@ -1,0 +1,1 @@
+"""What the schedulers of programs share, whatever their device."""

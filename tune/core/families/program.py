@@ -1,0 +1,102 @@
+"""Any maps, reductions, scans, gathers and scatters, as the stages of `core/programs`."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fusetune.core.arrays import Array
+from fusetune.core.families.family import Family, Operands
+from fusetune.core.operand import Operand
+from fusetune.core.programs.bounds import bounds
+from fusetune.core.programs.coding import Code, decode
+from fusetune.core.programs.stages import Stage, Stages, cost, most_points
+from fusetune.core.programs.tiles import distinct_accesses, touched_bytes
+from fusetune.core.programs.values import Value, in_order
+from fusetune.core.size import most
+from fusetune.core.view import Shape
+
+
+@dataclass(frozen=True)
+class Program(Family):
+    """Its buffers are numbered: the operands, which are flat, the outputs, and the temporaries."""
+
+    stages: Code
+
+    name = "program"
+
+    def program(self) -> Stages:
+        return decode(self.stages)
+
+    @property
+    def _heaviest(self) -> Stage:
+        return max(self.program(), key=lambda stage: most_points(stage.axes))
+
+    def flops(self, operands: Operands, result: Shape) -> int:
+        """Each operation counts once, wherever a register could keep its result."""
+        return sum(
+            most_points(stage.axes if value in stage.reductions else list(value.axes))
+            for stage in self.program()
+            for value in stage.values
+            if cost(value) and value.is_float
+        )
+
+    def terms(self, operands: Operands, result: Shape) -> int:
+        sums = (s for s in self.program() if any(each.op == "sum" for each in s.reductions))
+        return max((most_points(each.inner) for each in sums), default=0)
+
+    def read_bytes(self, operands: Operands, output: Operand) -> int:
+        read = [0] * len(operands)
+        for stage in self.program():
+            lengths = {each: most(each.extent) for each in stage.axes}
+            for each in distinct_accesses(stage):
+                if each.detail < len(operands):
+                    read[each.detail] += touched_bytes(each, lengths)
+        return sum(min(n, most(each.touched_bytes)) for n, each in zip(read, operands, strict=True))
+
+    def trial_values(
+        self, operands: Operands, position: int, rng: np.random.Generator
+    ) -> Array | None:
+        """Any index is safe, but only those inside their axes make a gather do its usual work."""
+        accesses = (each for s in self.program() for each in (*s.loads, *s.stores))
+        terms = (term for each in accesses for index in each.indices for term in index.linear[0])
+        ends = [
+            most(bounds(term)[1])
+            for term in terms
+            if any(each.op == "load" and each.detail == position for each in in_order([term]))
+        ]
+        operand = operands[position]
+        if not ends or "int" not in operand.dtype:
+            return None
+        high = min(*ends, np.iinfo(operand.dtype).max)
+        return rng.integers(0, max(high, 0), operand.size, endpoint=True).astype(operand.dtype)
+
+    def sizes(self, operands: Operands, result: Shape) -> list[int]:
+        return [each.extent for each in self._heaviest.axes]
+
+    def outline(self) -> Hashable:
+        """Its loops, and which of them each access walks, but neither sizes nor arithmetic."""
+
+        def walked(stage: Stage, access: Value) -> tuple[Any, ...]:
+            steps = access.indices[-1].linear[0] if access.indices else {}
+            return tuple((each in access.axes, steps.get(each) == 1) for each in stage.axes)
+
+        return tuple(
+            (
+                *(each.op for each in s.axes),
+                frozenset(walked(s, each) for each in s.loads if each.axes),
+            )
+            for s in self.program()
+        )
+
+    def deciding_lengths(self, result: Shape) -> Shape:
+        return tuple(each.extent for each in self._heaviest.axes)
+
+    def describe(self, shapes: str) -> str:
+        stage, count = self._heaviest, len(self.stages)
+        kept, inner = ("×".join(str(a.extent) for a in own) for own in (stage.kept, stage.inner))
+        over = f", {stage.inner[0].op} over {inner}" if inner else ""
+        return f"program {kept or 1}{over}{f', in {count} stages' * (count > 1)}"

@@ -1,0 +1,1 @@
+"""Turns kernels into programs, and fuses those wherever that costs less."""

@@ -1,0 +1,58 @@
+"""Takes a sum of products one factor at a time, where that has far fewer terms.
+
+    C[i, j] = sum over k, l of X[i, k, l] B[k, j] D[l, j]
+
+becomes T[i, j, k] = sum over l of X[i, k, l] D[l, j], and then C[i, j] = sum over k of T B[k, j].
+Only factors move. No product of sums is ever multiplied out, since its digits could cancel.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial, reduce
+
+from fusetune.core.programs.arithmetic import apply, linear, load, store
+from fusetune.core.programs.axes import tidied
+from fusetune.core.programs.combiners import reduction
+from fusetune.core.programs.stages import Stage, most_points, points
+from fusetune.core.programs.values import REDUCED, SPATIAL, Value, axis
+
+_LEAST_GAIN = 1.4
+_SHORTEST_SUM = 8
+
+_product = partial(reduce, partial(apply, "multiply"))
+
+
+def _factors(value: Value) -> list[Value]:
+    return [f for each in value.args for f in _factors(each)] if value.op == "multiply" else [value]
+
+
+def _work(axes: Sequence[Value], factors: Sequence[Value]) -> int:
+    return most_points(axes) * max(len(factors) - 1, 1)
+
+
+def factored(stage: Stage, numbers: Iterator[int]) -> list[Stage]:
+    """The new stages' temporaries take their `numbers` from here."""
+    if [each.op for each in stage.reductions] != ["sum"] or len(stage.inner) < 2:
+        return [stage]
+    factors, options = _factors(stage.reductions[0].args[0]), {}
+    for first in stage.inner:
+        inner = [each for each in factors if first in each.axes]
+        outer = [each for each in factors if first not in each.axes]
+        summed = [a for a in stage.inner if not any(a in each.axes for each in outer)]
+        used = [a for a in stage.axes if a in summed or any(a in each.axes for each in inner)]
+        rest = [a for a in stage.axes if a not in summed]
+        if inner and len(summed) < len(stage.inner) and most_points(summed) >= _SHORTEST_SUM:
+            options[_work(used, inner) + 2 * _work(rest, outer)] = inner, outer, used, summed
+    if not options or _LEAST_GAIN * min(options) > _work(stage.axes, factors):
+        return [stage]
+    inner, outer, used, summed = options[min(options)]
+    kept, buffer = [each for each in used if each not in summed], next(numbers)
+    place = linear((each, points(kept[n + 1 :])) for n, each in enumerate(kept))
+    (part,) = reduction("sum", _product(inner))
+    spatial = {each: axis(SPATIAL, *each.detail) for each in kept if each.op == REDUCED}
+    early = Stage((), (store(buffer, part, [place]),))
+    early = early.over([*(spatial.get(each, each) for each in kept), *summed], spatial)
+    (whole,) = reduction("sum", _product([load(buffer, part.dtype, [place]), *outer]))
+    late = stage.over([a for a in stage.axes if a not in summed], {stage.reductions[0]: whole})
+    return [*factored(tidied(early), numbers), *factored(tidied(late), numbers)]

@@ -1,0 +1,246 @@
+"""Makes programs of the kernels that gain by it, alone or together.
+
+From the last kernel to the first, each one moves into all of its readers if that costs less than
+storing its result. Kernels that read the same large tensor then join too. One that joins nothing
+keeps its family, unless that has no better template than a program has.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import combinations
+
+from fusetune.core.operand import Operand
+from fusetune.core.programs.arithmetic import TRUE
+from fusetune.core.programs.axes import layout_of
+from fusetune.core.programs.stages import Stages, points
+from fusetune.core.size import most
+from fusetune.core.workload import Workload
+from fusetune.fusion.ir.fused import FusedFunction, FusedGraph, KernelCall, Refusal
+from fusetune.fusion.ir.reasons import Cause
+from fusetune.fusion.programs.canonical import as_workload
+from fusetune.fusion.programs.lift import lift
+from fusetune.fusion.programs.literals import Formula, formula_of, with_literals
+from fusetune.fusion.programs.units import Unit, joined
+from fusetune.tir.read_stages import NotAProgram
+
+_CACHED_BYTES = 1 << 20
+"""Storing a smaller tensor never costs as much as a product loses without its own template."""
+_SHARED_BYTES = 1 << 16
+_MOST_STAGES, _MOST_VALUES, _MOST_READERS = 16, 600, 8
+
+
+def fuse_programs(graph: FusedGraph, *, joining: bool) -> FusedGraph:
+    fuser = _Fuser(graph)
+    if joining:
+        fuser.move_into_readers()
+        if fuser.join_siblings():
+            fuser.move_into_readers()
+    return fuser.result()
+
+
+class _Fuser:
+    """A kernel is known by its position among the calls. A program has that of one of its own."""
+
+    def __init__(self, graph: FusedGraph) -> None:
+        self._graph, self._lifted, self._formulas = graph, cache(self._lift), cache(self._formula)
+        self._calls = dict(enumerate(graph.calls))
+        self._units: dict[int, Unit] = {}
+        """Those that have joined others."""
+        self._reasons: dict[int, str] = {}
+        self._operands: dict[int, Operand] = {}
+        self._readers: dict[int, set[int]] = defaultdict(set)
+        self._writers: dict[int, set[int]] = defaultdict(set)
+        for position, call in self._calls.items():
+            tensors = (*call.workload.inputs, *call.workload.outputs)
+            self._operands |= zip((*call.inputs, *call.outputs), tensors, strict=True)
+            self._enter(position, call)
+        self._shown = {each.buffer for each in graph.results} | {t.buffer for t in graph.taps}
+
+    def _enter(self, position: int, call: KernelCall) -> None:
+        self._calls[position] = call
+        for users, buffers in ((self._readers, call.inputs), (self._writers, call.outputs)):
+            for each in buffers:
+                users[each].add(position)
+
+    def _remove(self, position: int) -> None:
+        call = self._calls.pop(position)
+        for users, buffers in ((self._readers, call.inputs), (self._writers, call.outputs)):
+            for each in buffers:
+                users[each].discard(position)
+        self._units.pop(position, None)
+
+    def _replace(self, position: int, unit: Unit) -> None:
+        old = self._calls[position]
+        self._remove(position)
+        self._enter(position, replace(old, inputs=(*unit.inputs,), outputs=(*unit.outputs,)))
+        self._units[position] = unit
+
+    def _lift(self, workload: Workload) -> Stages | str:
+        try:
+            return lift(self._graph.functions[workload])
+        except NotAProgram as error:
+            return str(error)
+
+    def _unit(self, position: int) -> Unit:
+        if position in self._units:
+            return self._units[position]
+        call = self._calls[position]
+        if isinstance(stages := self._lifted(call.workload), str):
+            raise NotAProgram(f"{call.ops[-1]} is no part of a program, as {stages}")
+        if not set(call.inputs).isdisjoint(call.outputs) or len({*call.outputs}) < len(
+            call.outputs
+        ):
+            raise NotAProgram(f"{call.ops[-1]} uses several parts of one concat")
+        stages = with_literals(stages, tuple(map(self._formulas, call.inputs)))
+        return joined([call], (stages, (*call.inputs, *call.outputs)))
+
+    def _formula(self, buffer: int) -> Formula | None:
+        """A weight's values stay out of the records."""
+        graph = self._graph
+        is_plain = buffer in graph.constants and not graph.provenance[buffer].is_weight
+        return formula_of(graph.constants[buffer]) if is_plain else None
+
+    def _gain(self, position: int) -> float:
+        own = self._calls[position].workload
+        is_own = position not in self._units
+        return own.family.template_gain(own.operands, own.output.shape) if is_own else 1
+
+    def _cycles(self, positions: Iterable[int]) -> float:
+        return sum(self._unit(each).cycles / max(self._gain(each), 1) for each in positions)
+
+    def _together(self, early: int, late: int) -> Unit:
+        first, second = self._unit(early), self._unit(late)
+        if not set(first.inputs).isdisjoint(second.outputs):
+            raise NotAProgram("they use several parts of one concat")
+        stages = (*first.stages, *second.stages)
+        if len(stages) > _MOST_STAGES or sum(len(each.values) for each in stages) > _MOST_VALUES:
+            raise NotAProgram(f"a program has up to {_MOST_STAGES} stages, {_MOST_VALUES} values")
+        if any(each.scatters for each in first.stages):
+            raise NotAProgram("a scatter's result is complete only when its kernel ends")
+        parts = ((each.stages, each.buffers) for each in (first, second))
+        unit = joined([*first.calls, *second.calls], *parts)
+        if unit.program is None:
+            raise NotAProgram(
+                Cause.NO_MAP("no strides lead from the reader's loops to the writer's")
+            )
+        return unit
+
+    def move_into_readers(self) -> None:
+        for position in sorted(self._calls, reverse=True):
+            outputs = self._calls[position].outputs
+            readers = sorted({each for buffer in outputs for each in self._readers[buffer]})
+            try:
+                units = self._moved(position, readers) if readers else {}
+            except NotAProgram as error:
+                self._reasons[position] = error.args[0]
+                continue
+            for reader, unit in units.items():
+                self._replace(reader, unit)
+            if units:
+                self._remove(position)
+
+    def _moved(self, writer: int, readers: Sequence[int]) -> dict[int, Unit]:
+        """Return the readers with the writer inside, or raise the reason against that."""
+        outputs, everyone = self._calls[writer].outputs, [writer, *readers]
+        if not self._shown.isdisjoint(outputs):
+            raise NotAProgram(Cause.IS_OUTPUT("the first one's result is an output of the model"))
+        if any(len(self._writers[each]) > 1 for each in outputs):
+            raise NotAProgram("several kernels write parts of the concat between them")
+        if len(readers) > _MOST_READERS:
+            raise NotAProgram(f"more than {_MOST_READERS} kernels read the first one's result")
+        nbytes = sum(most(self._operands[each].touched_bytes) for each in outputs)
+        if nbytes < _CACHED_BYTES and any(self._gain(each) > 1 for each in everyone):
+            raise NotAProgram("the tensor between them stays in a cache, and a template is faster")
+        for reader in readers:
+            self._require_plain_reads(self._unit(writer), self._unit(reader))
+        units = {reader: self._together(writer, reader) for reader in readers}
+        ratio = sum(each.cycles for each in units.values()) / self._cycles(everyone)
+        if not ratio < 1:
+            raise NotAProgram(f"together they would take about {ratio:.1f} times as long")
+        return units
+
+    def _require_plain_reads(self, writer: Unit, reader: Unit) -> None:
+        if not set(writer.outputs) <= set(reader.inputs):
+            raise NotAProgram("different kernels read the first one's results")
+        for buffer in writer.outputs:
+            own, theirs = writer.buffers.index(buffer), reader.buffers.index(buffer)
+            stage = next(each for each in writer.stages if own in each.written)
+            if layout_of(stage, own) is None or points(stage.kept) != self._operands[buffer].size:
+                raise NotAProgram("the first one writes only a part of the buffer between them")
+            loads = (each for s in reader.stages for each in s.loads if each.detail == theirs)
+            if any(each.condition is not TRUE for each in loads):
+                raise NotAProgram("the second one reads the first one's result with a border")
+
+    def join_siblings(self) -> bool:
+        count = len(self._calls)
+        for buffer in list(self._readers):
+            is_large = most(self._operands[buffer].size) * 4 >= _SHARED_BYTES
+            if is_large and len(self._readers[buffer]) <= 2 * _MOST_READERS:
+                for pair in combinations(sorted(self._readers[buffer]), 2):
+                    if all(each in self._calls and self._gain(each) <= 1 for each in pair):
+                        self._join(*pair)
+        return len(self._calls) < count
+
+    def _join(self, early: int, late: int) -> None:
+        """Either the first can wait for the second, or the second has all it needs by the first."""
+        first, second = self._calls[early], self._calls[late]
+        can_wait = all(n > late for each in first.outputs for n in self._readers[each])
+        is_ready = all(n < early for each in second.inputs for n in self._writers[each])
+        if not (can_wait or is_ready) or not set(first.outputs).isdisjoint(second.outputs):
+            return
+        try:
+            unit = self._together(early, late)
+        except NotAProgram:
+            return
+        if not any(s.scatters for s in unit.stages) and unit.cycles < self._cycles([early, late]):
+            self._replace(late if can_wait else early, unit)
+            self._remove(early if can_wait else late)
+
+    def _program_of(self, position: int) -> Unit | None:
+        if position not in self._units and self._gain(position) >= 1:
+            return None
+        try:
+            return unit if (unit := self._unit(position)).program else None
+        except NotAProgram:
+            return None
+
+    def result(self) -> FusedGraph:
+        functions, calls = {}, {}
+        order = {id(call): position for position, call in enumerate(self._graph.calls)}
+        for position, call in sorted(self._calls.items()):
+            if unit := self._program_of(position):
+                operands = dict(enumerate(self._operands[each] for each in unit.buffers))
+                workload, *sides = as_workload(unit.program or (), operands)
+                parts = sorted({order[id(each)] for each in unit.calls})
+                ops = tuple(op for each in parts for op in self._graph.calls[each].ops)
+                inputs, outputs = (tuple(unit.buffers[n] for n in side) for side in sides)
+                call = KernelCall(workload, ops, inputs, outputs)
+                functions[workload] = FusedFunction(workload, ())
+            else:
+                functions[call.workload] = self._graph.functions[call.workload]
+            calls[position] = call
+        refusals = (*_still_true(self._graph.refusals, calls, self._units), *self._refusals(calls))
+        return replace(
+            self._graph, functions=functions, calls=(*calls.values(),), refusals=refusals
+        )
+
+    def _refusals(self, calls: dict[int, KernelCall]) -> Iterator[Refusal]:
+        for position, call in calls.items():
+            readers = {each for buffer in call.outputs for each in self._readers[buffer]}
+            if (reason := self._reasons.get(position)) and readers:
+                yield Refusal("programs", (call.ops[-1], calls[min(readers)].ops[-1]), reason)
+
+
+def _still_true(
+    refusals: Iterable[Refusal], calls: dict[int, KernelCall], programs: Iterable[int]
+) -> Iterator[Refusal]:
+    """Leave out those whose very operators now share a program."""
+    owners = {id(op): position for position in programs for op in calls[position].ops}
+    for refusal in refusals:
+        own = {owners.get(id(op)) for op in refusal.ops}
+        if len(own) != 1 or None in own:
+            yield refusal
