@@ -26,6 +26,8 @@ class Functions:
     tanh: Callable[[Expr], Expr]
     normal_cdf: Callable[[Expr], Expr]
     round: Callable[[Expr], Expr] = tirx.nearbyint
+    log: Callable[[Expr], Expr] = tirx.log
+    power: Callable[[Expr, Expr], Expr] = tirx.power
 
 
 LIBRARY = Functions(
@@ -56,7 +58,7 @@ def _primitives(let: Let, own: Functions) -> Primitives:
         minimum=minimum,
         either=tirx.max,
         clamp=partial(clamped, let=let),
-        **{name: getattr(tirx, name) for name in ("isnan", "abs", "sqrt", "power", "log")},
+        **{name: getattr(tirx, name) for name in ("isnan", "abs", "sqrt")},
         **vars(own),
     )
 

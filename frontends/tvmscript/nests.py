@@ -133,7 +133,7 @@ class Nest:
         )
 
     def as_written(self, expr: Expr, op: str = "", summed: Sequence[int] = ()) -> Tensor:
-        """Return a kernel that computes it in all iterations, and reduces the `summed` loops by `op`."""
+        """Return a kernel that computes it in all iterations, with `op` over `summed` loops."""
         self._require_inside(expr)
         sources = list(dict.fromkeys(each.source for each in loads(expr)))
         if not all(each in self.buffers for each in sources):

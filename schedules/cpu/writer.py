@@ -4,17 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 from tvm import tirx
 
 from fusetune.core.scalars import is_cheap_epilogue
 from fusetune.core.size import most
-from fusetune.schedules.cpu import loops
+from fusetune.schedules.cpu import functions, loops
 from fusetune.schedules.cpu.loops import Tensor
 from fusetune.schedules.elementwise import Functions, Sides, apply_steps, apply_to_pairs
-from fusetune.schedules.transcendental import decay, erf, exp, normal_cdf, tanh
 from fusetune.schedules.writing import Writing
 from fusetune.tir.statements import Expr, Index
 from fusetune.tir.vectors import converted
@@ -25,9 +23,9 @@ def _round(x: Expr) -> Expr:
     return tirx.call_llvm_pure_intrin(x.ty.dtype, "llvm.rint", x)
 
 
-_POLYNOMIALS = (partial(each, let=loops.keep) for each in (exp, erf, tanh, normal_cdf))
-FUNCTIONS = replace(Functions(*_POLYNOMIALS), round=_round)
-IN_SOFTMAX = replace(FUNCTIONS, exp=partial(decay, let=loops.keep))
+_FORMULAS = ("exp", "erf", "tanh", "normal_cdf", "log", "power")
+FUNCTIONS = Functions(round=_round, **{name: functions.FUNCTIONS[name] for name in _FORMULAS})
+IN_SOFTMAX = replace(FUNCTIONS, exp=functions.FUNCTIONS["decay"])
 
 
 class Writer(Writing[Tensor]):

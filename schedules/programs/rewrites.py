@@ -25,7 +25,7 @@ def packable(stage: Stage, along: Value, inputs: int) -> list[Value]:
 
 
 def packed(stage: Stage, loads: list[Value], numbers: Iterator[int]) -> list[Stage]:
-    """Return a stage that copies each of the `loads` to a temporary, and then one that reads those."""
+    """Return a stage to copy each of the `loads` to a temporary, then one that reads those."""
     copies, replaced = [], {}
     for each in loads:
         own = {a: axis(SPATIAL, *a.detail) for a in stage.axes if a in each.axes}
@@ -54,7 +54,7 @@ def swept(stage: Stage, parts: int, numbers: Iterator[int]) -> Sweep:
     kept, part = stage.kept, axis(REDUCED, len(stage.axes), parts)
     place = linear((each, points(kept[n + 1 :])) for n, each in enumerate(kept))
     places = linear([(place, 1), (part, points(kept))])
-    starts, steps, ends, shared = [], [], [], {}
+    starts, steps, ends, shared = list[Value](), list[Value](), list[Value](), dict[int, str]()
     results: dict[Value, Value] = {}
     for total in totals_of(stage):
         combiner, terms = COMBINERS[total.op], total.results[0].args

@@ -42,6 +42,7 @@ _ON_INTEGERS: Functions = {
     "right_shift": tirx.shift_right,
     "maximum": tirx.Max,
     "minimum": tirx.Min,
+    **dict.fromkeys(["floor", "ceil", "trunc", "rint"], lambda x: x),
     "negative": lambda x: tirx.Sub(_like(0, x), x),
     "abs": lambda x: tirx.Select(tirx.LT(x, _like(0, x)), tirx.Sub(_like(0, x), x), x),
 }
@@ -78,16 +79,13 @@ def apply(value: Value, args: Sequence[Expr], functions: Functions) -> Expr:
     if op in _DIVISIONS:
         result = _divided(op, *args)
     else:
-        result = (
-            args[0]
-            if op in ("floor", "ceil", "trunc", "rint")
-            else (_ON_INTEGERS | _ON_ANY)[op](*args)
-        )
+        function = _ON_INTEGERS.get(op) or _ON_ANY[op]
+        result = function(*args)
     return converted(result, value.dtype)
 
 
 def _divided(op: str, a: Expr, b: Expr) -> Expr:
-    """A processor traps on a divisor of 0, which an idle lane has, and on -1 for the least number."""
+    """A processor traps on a divisor of 0, as in an idle lane, and on -1 for the least number."""
     zero, one, is_signed = _like(0, a), _like(1, a), not scalar_type(a).startswith("u")
     negates = tirx.EQ(b, _like(-1, b)) if is_signed else None
     is_unsafe = tirx.Or(tirx.EQ(b, zero), negates) if is_signed else tirx.EQ(b, zero)

@@ -38,6 +38,8 @@ def totals_of(stage: Stage, *, widely: bool = False) -> list[Total]:
         groups.setdefault((each.op, each.args), []).append(each)
     totals = []
     for number, ((op, args), results) in enumerate(groups.items()):
+        starts: Sequence[Value]
+        steps: Sequence[Value]
         if op == "fold":
             starts, steps = args[: len(args) // 2], args[len(args) // 2 :]
             olds = [carried(part, each.dtype) for part, each in enumerate(starts)]

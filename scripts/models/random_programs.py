@@ -33,7 +33,12 @@ _UNARY: dict[str, Callable[[Array], Array]] = {
 }
 _OF_POSITIVES = {"Sqrt": np.sqrt, "Log": np.log, "Reciprocal": np.reciprocal}
 _BINARY = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Max": np.maximum}
-_REDUCTIONS = {"Sum": np.sum, "Mean": np.mean, "Max": np.max, "Min": np.min}
+_REDUCTIONS: dict[str, Callable[..., Any]] = {
+    "Sum": np.sum,
+    "Mean": np.mean,
+    "Max": np.max,
+    "Min": np.min,
+}
 
 
 @dataclass(frozen=True)
@@ -46,7 +51,7 @@ class Tensor:
 
 
 class RandomProgram:
-    """No tensor that it describes has more than `points` elements. One axis may be a `ranged` one."""
+    """No tensor that it describes has more than `points` elements. One axis may be `ranged`."""
 
     def __init__(self, seed: int, points: int, ranged: Range | None = None) -> None:
         self._rng, self._points, self._ranged = random.Random(seed), points, ranged
@@ -163,6 +168,9 @@ class RandomProgram:
         shapes = zip(x.shape, getattr(other, "shape", x.shape), strict=True)
         return self._node(op, _BINARY[op], [a if b == 1 else b for a, b in shapes], x, other)
 
+    def _square(self, x: Tensor) -> Tensor:
+        return self._map("Mul", x, x)
+
     def _axis(self, x: Tensor) -> int:
         return self._rng.choice([*range(len(x.shape)), len(x.shape) - 1])
 
@@ -225,9 +233,7 @@ class RandomProgram:
         spread = (*x.shape[:axis], 1, *x.shape[axis:])
         own = self._node("Unsqueeze", lambda x, _: np.expand_dims(x, axis), spread, x, [axis])
         pairs = self._map(self._rng.choice([*_BINARY]), own, self._like_along(spread, axis, length))
-        pairs = self._rng.choice([self._unary, self._binary, lambda x: self._map("Mul", x, x)])(
-            pairs
-        )
+        pairs = self._rng.choice([self._unary, self._binary, self._square])(pairs)
         return self._total(pairs, [self._axis(pairs)], False)
 
     def _like_along(self, shape: Shape, axis: int, length: int) -> Tensor:

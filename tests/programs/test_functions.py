@@ -7,7 +7,7 @@ import tvm_ffi
 from fusetune.backends.cpu.backend import CpuBackend
 from fusetune.core.arrays import aligned, aligned_empty
 from fusetune.schedules.cpu import loops
-from fusetune.schedules.cpu.programs.functions import FUNCTIONS
+from fusetune.schedules.cpu.functions import FUNCTIONS
 from fusetune.system import host
 from fusetune.tir.statements import define, keep, parameter, serial
 

@@ -15,17 +15,21 @@ def distances(x, y):
     return (x[:, None] - y).square().sum(-1)
 
 
+def likeness(x, y):
+    return (x[:, None] - y).square().add(1).reciprocal().sum(-1)
+
+
 def test_the_search_leaves_its_pool_and_its_records_serve_other_programs(tmp_path):
     inputs = torch.randn(90, 40), torch.randn(200, 40)
-    tuned = fusetune.tune(Function(distances), inputs, threads=1, trials=36, log="log.jsonl")
+    tuned = fusetune.tune(Function(likeness), inputs, threads=1, trials=24, log="log.jsonl")
     records = list(read_logs([tmp_path / "log.jsonl"]))
     assert all(hasattr(each.outcome, "seconds") for each in records)
-    (task,) = make_tasks([fused(Function(distances), *inputs, programs=True)], records[0].device)
+    (task,) = make_tasks([fused(Function(likeness), *inputs, programs=True)], records[0].device)
     assert not {frozenset(r.knobs.items()) for r in records} <= {
         frozenset(s.knobs.items()) for s in task.schedules
     }
 
-    (again,) = fusetune.build(Function(distances), inputs, threads=1, records="log.jsonl").kernels
+    (again,) = fusetune.build(Function(likeness), inputs, threads=1, records="log.jsonl").kernels
     assert (again.origin, again.knobs) == ("measured", tuned.kernels[0].knobs)
     similar = Function(lambda x, y: (x[:, None] - y).abs().sum(-1))
     larger = torch.randn(150, 48), torch.randn(260, 48)

@@ -129,7 +129,8 @@ def test_a_weight_is_never_written_into_a_program(tmp_path):
 def test_explain_says_why_each_two_kernels_stay_apart(tmp_path, capsys):
     (tmp_path / "net.py").write_text(
         "import torch\nclass Net(torch.nn.Module):\n"
-        "    def forward(self, x):\n        y = x.sin()\n        return y, y.sort(1).values.sum(0)\n"
+        "    def forward(self, x):\n        y = x.sin()\n"
+        "        return y, y.sort(1).values.sum(0)\n"
         "net = Net().eval()"
     )
     assert main(["explain", "net.py:net", "--input", "x=30,40", "--target", "cpu", "--json"]) == 0

@@ -51,7 +51,7 @@ IN_PROGRAMS = (
     "read-maps",
     "write-maps",
 )
-"""Programs would fuse what these do. So with one of them turned off, no kernels join as programs."""
+"""Programs would fuse what these do. So with one of them off, no kernels join as programs."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,8 @@ class FusionOptions:
     """Those that the device has templates for. Another's operators become generic kernels."""
     narrow_types: Container[str] = ()
     """Those of half precision that the device's kernels convert as they read and write."""
+    daring: float = 1
+    """Kernels join as a program if its estimate is below this many times the sum of theirs."""
 
     def allows(self, fusion: str) -> bool:
         assert fusion in FUSIONS

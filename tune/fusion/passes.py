@@ -28,7 +28,7 @@ from fusetune.fusion.kernels.lower_precision import lower_precision
 from fusetune.fusion.kernels.store_int8 import store_int8
 from fusetune.fusion.kernels.update_state import update_state
 from fusetune.fusion.options import IN_PROGRAMS, FusionOptions
-from fusetune.fusion.programs.fuse_programs import fuse_programs
+from fusetune.fusion.programs.fuse_programs import as_programs, fuse_programs
 from fusetune.fusion.rewrites.defer_weights import defer_weights
 from fusetune.fusion.rewrites.fold_batch_norm import fold_batch_norm
 from fusetune.fusion.rewrites.fold_constants import fold_constants
@@ -113,11 +113,12 @@ def fuse(
         fused = dump("batch_kernels", batch_kernels(fused))
     if current().box:
         check_accesses(fused)
-    if Program in options.families:
-        joining = all(map(options.allows, IN_PROGRAMS))
-        fused = dump("fuse_programs", fuse_programs(fused, joining=joining))
+    if Program in options.families and all(map(options.allows, IN_PROGRAMS)):
+        fused = dump("fuse_programs", fuse_programs(fused, options.daring))
     if options.allows("grouping") and Group in options.families:
         fused = dump("group_kernels", group_kernels(fused))
+    if Program in options.families:
+        fused = dump("as_programs", as_programs(fused))
     return fused
 
 

@@ -15,8 +15,9 @@ from fusetune.fusion.options import FUSIONS
 from fusetune.pipeline.functions import Functions
 from fusetune.pipeline.progress import Reporter
 from fusetune.pipeline.request import Request
+from fusetune.pipeline.rivals import fastest
 from fusetune.pipeline.setting import prepare
-from fusetune.pipeline.stages import fused, fusion_options, import_and_fuse
+from fusetune.pipeline.stages import fused, fusion_options, import_and_fuse, rival_graphs
 from fusetune.search.choose import choose
 from fusetune.search.task import make_tasks
 
@@ -79,7 +80,10 @@ def explain(request: Request, reporter: Reporter, *, with_source: bool) -> Expla
 def _explained(request: Request, reporter: Reporter, with_source: bool) -> Explanation:
     setting = prepare(request)
     backend, device = setting.backend, setting.device
-    models, (graph, *_), _ = import_and_fuse(request, backend, reporter)
+    models, graphs, _ = import_and_fuse(request, backend, reporter)
+    graph = fastest(
+        graphs[0], rival_graphs(request, setting, models, graphs), setting.index, device
+    )
     model = models[0]
     unfused = replace(
         fusion_options(request, backend), disabled=frozenset(FUSIONS), dump_folder=None

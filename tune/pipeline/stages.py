@@ -29,6 +29,7 @@ from fusetune.pipeline.make_module import Draft, function_name
 from fusetune.pipeline.notes import model_notes, records_summary, schedule_notes
 from fusetune.pipeline.progress import Reporter
 from fusetune.pipeline.request import Request
+from fusetune.pipeline.rivals import fastest, rivals_of, with_rivals
 from fusetune.pipeline.search_race import SearchRace
 from fusetune.pipeline.selection import Candidates, Selection
 from fusetune.pipeline.setting import Setting, prepare
@@ -117,6 +118,16 @@ def fused(options: FusionOptions, model: Model) -> tuple[Model, FusedGraph]:
         raise refusal(model.sizing.box, error) from error
 
 
+def rival_graphs(
+    request: Request, setting: Setting, models: Sequence[Model], graphs: Sequence[FusedGraph]
+) -> list[FusedGraph]:
+    """There are none where nothing is measured, and nothing has been."""
+    options = replace(fusion_options(request, setting.backend), dump_folder=None)
+    if request.budget is None and not setting.index.groups:
+        return []
+    return rivals_of(graphs, lambda daring: fused(replace(options, daring=daring), models[0])[1])
+
+
 def fusion_options(request: Request, backend: Backend[Any], variant: int = 0) -> FusionOptions:
     folder = request.fusion.dump_folder
     folder = folder / function_name(variant) if folder and variant else folder
@@ -171,8 +182,14 @@ def _built(
     measuring = nullcontext() if request.budget is None else Measurer(setting.remote, backend.index)
     with measuring as measurer:
         candidates = _candidates(request, backend, reporter)
+        rivals = rival_graphs(request, setting, candidates.models, candidates.graphs)
         if measurer:
-            cost_model, search = _tuned(request, setting, candidates.tasks, measurer, reporter)
+            tasks = with_rivals(candidates.tasks, rivals, backend.device)
+            cost_model, search = _tuned(request, setting, tasks, measurer, reporter)
+    first = candidates.graphs[0]
+    if (graph := fastest(first, rivals, setting.index, backend.device)) is not first:
+        candidates = replace(candidates, graphs=[graph], tasks=make_tasks([graph], backend.device))
+        search = replace(search, start=())
     with scratch_folder() as folder:
         selection = Selection(candidates, setting, request.shipped, cost_model, folder, reporter)
         draft, verdict = _selected(selection, search)
@@ -199,7 +216,8 @@ def _tuned(
 ) -> tuple[CostModel, SearchResult]:
     index, shipped = setting.index, request.shipped
     model = make_model(tasks, index, shipped)
-    start = choose(tasks, index, setting.backend.spills, shipped=shipped, model=model)
+    own = [each for each in tasks if not each.is_rival]
+    start = choose(own, index, setting.backend.spills, shipped=shipped, model=model)
     return model, replace(_search(request, setting, tasks, model, measurer, reporter), start=start)
 
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from fusetune.core.device import Device
 from fusetune.core.workload import Workload
-from fusetune.records.log import shipped_records
+from fusetune.records.log import SHIPPED, shipped_records
 from fusetune.records.record import Record, Timing
 from fusetune.schedules.template import OpenSpace, Schedule
 from fusetune.search.validity import ALL_KINDS, IMPOSSIBLE, Kinds, Validator
@@ -88,6 +88,13 @@ class CostModel:
         """Take a record of any workload, device or revision as a hint."""
         if isinstance(record.outcome, Timing):
             self._records[record.template].append(record)
+
+    def trained(self, template: str) -> xgboost.Booster | None:
+        return self._train(self._records[template])
+
+    def adopt(self, template: str, booster: xgboost.Booster) -> None:
+        """Take what `trained` gave, where the records would be too slow to read in each build."""
+        self._boosters[template] = len(self._records[template]), booster
 
     def catch_up(self) -> None:
         """From now on, predict what a new model would from the same records."""
@@ -174,4 +181,7 @@ def _spread(records: Sequence[Record], most: int) -> list[Record]:
 @cache
 def shipped_model() -> CostModel:
     """Return what the records that come with fusetune teach."""
-    return CostModel(None, shipped_records())
+    model = CostModel(None, shipped_records())
+    for path in SHIPPED.glob("*.ubj"):
+        model.adopt(path.stem, xgboost.Booster(QUIET, model_file=path))
+    return model

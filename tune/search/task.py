@@ -49,6 +49,8 @@ class Task:
     layer: str = ""
     beyond: tuple[Schedule, ...] = ()
     """Schedules of open spaces that it has besides their pools."""
+    is_rival: bool = False
+    """Whether only another way to fuse the model has it."""
 
     @property
     def workload(self) -> Workload:
@@ -91,7 +93,7 @@ class Task:
         return replace(self, beyond=self.beyond + more) if more else self
 
     def around_the_best(self, index: RecordIndex, rng: Random) -> Task:
-        """Widen its open spaces by all that was tried, the fastest ones' neighbours, and some draws."""
+        """Widen its open spaces by all that was tried, the best ones' neighbours, and new draws."""
         found = [each for key in self.outcomes(index) if (each := self.schedule(key))]
         for template, space in self.open_spaces:
             best = (s.knobs for s, _ in self.best(index, _CENTRES) if s.template is template)

@@ -70,7 +70,8 @@ class _Search:
 class Tuner:
     """Measures every task once, searches one task of each skeleton, and confirms the finalists.
 
-    `rates` are the device's, by default its nominal ones. `thinking` is the seconds that went into training and ranking.
+    `rates` are the device's, by default its nominal ones. `thinking` is the seconds that went into
+    training and ranking.
     """
 
     def __init__(
@@ -152,7 +153,7 @@ class Tuner:
 
     @property
     def _latency(self) -> float:
-        return sum(task.weight * seconds for task, seconds in self._seconds.items())
+        return sum(t.weight * seconds for t, seconds in self._seconds.items() if not t.is_rival)
 
     @property
     def _has_stalled(self) -> bool:

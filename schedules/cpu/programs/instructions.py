@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import product
@@ -14,7 +14,7 @@ from fusetune.core.programs.tiles import itemsize
 from fusetune.core.programs.values import AXIS_KINDS, REDUCTIONS, Value, in_order
 from fusetune.core.scalars import LIBRARY_COST
 from fusetune.schedules.cpu import costs
-from fusetune.schedules.cpu.programs.functions import FUNCTIONS, has_formula
+from fusetune.schedules.cpu.functions import FUNCTIONS, has_formula
 from fusetune.schedules.cpu.programs.memory import Way, power_of_two
 from fusetune.schedules.cpu.programs.plan import Plan, Step
 from fusetune.schedules.cpu.programs.shapes import Shape, stride_of, way
@@ -25,19 +25,24 @@ _STAGE_CYCLES, _TILE_CYCLES, _LOOP_CYCLES, _STEP_CYCLES = 15, 2, 10, 0.3
 _LATENCIES = {"sum": 4, "prod": 4, "peak": 2, "max": 4, "min": 4, "argmax": 7, "argmin": 7}
 
 Kind = tuple[bool, bool, bool]
-"""Whether a value is computed in each inner step, and varies along the vectors, and across the rows."""
+"""Whether a value repeats in each inner step, varies along the vectors, and across the rows."""
+Amounts = dict[Kind, float]
+
+
+def _nothing() -> Amounts:
+    return defaultdict(float)
 
 
 @dataclass
 class Mix:
     """The instructions of a stage's values of each kind, for one vector of one row."""
 
-    arithmetic: Counter[Kind] = field(default_factory=Counter)
-    loads: Counter[Kind] = field(default_factory=Counter)
-    stores: Counter[Kind] = field(default_factory=Counter)
-    turned: Counter[Kind] = field(default_factory=Counter)
+    arithmetic: Amounts = field(default_factory=_nothing)
+    loads: Amounts = field(default_factory=_nothing)
+    stores: Amounts = field(default_factory=_nothing)
+    turned: Amounts = field(default_factory=_nothing)
     """Accesses that are transposed, and cost by how many rows share that."""
-    code: Counter[Kind] = field(default_factory=Counter)
+    code: Amounts = field(default_factory=_nothing)
     totals: float = 0
     latency: float = 0
     formulas: float = 0
@@ -48,16 +53,16 @@ Accesses = tuple[tuple[Value, Way, int, bool], ...]
 
 
 def accesses_of(plan: Plan, step: Step, along: Value | None, across: Value | None) -> Accesses:
-    found = []
+    found: list[tuple[Value, Way, int, bool]] = []
     for each in (*step.stage.loads, *step.stage.stores):
         address = plan.address(each)
         terms, offset = address.linear
         starts = (offset, *(n for term, n in terms.items() if term is not along))
         is_aligned = all(isinstance(n, int) and n % step.lanes == 0 for n in starts)
         own = way(each, address, along, across)
-        found.append(
-            (each, own, stride_of(address, along) if own is Way.STRIDED else 1, is_aligned)
-        )
+        stride = stride_of(address, along) if own is Way.STRIDED else 1
+        assert isinstance(stride, int)
+        found.append((each, own, stride, is_aligned))
     return tuple(found)
 
 
@@ -130,7 +135,7 @@ def _add_access(
         mix.arithmetic[kind] += width * (stride + 1) * (own in (Way.STRIDED, Way.REVERSED))
 
 
-def _count(amounts: Counter[Kind], repeats: bool, vectors: int, rows: int) -> float:
+def _count(amounts: Amounts, repeats: bool, vectors: int, rows: int) -> float:
     return sum(
         amount * (vectors if along else 1) * (rows if across else 1)
         for (own, along, across), amount in amounts.items()

@@ -104,11 +104,17 @@ def inside(buffer: Buffer, positions: Expr) -> Expr:
     return keep(tirx.Max(tirx.Min(positions, next(ends)), next(ends)))
 
 
-def load_strided(buffer: Buffer, at: Index, piece: Piece, stride: int) -> Expr:
+def load_strided(buffer: Buffer, at: Index, piece: Piece, stride: int, *, is_inside: bool) -> Expr:
+    """Unless it `is_inside`, some of its lanes may lie beside the buffer, and are then 0."""
     span, lanes, parts = (piece.count - 1) * stride + 1, piece.lanes, []
     for start in range(0, lanes * stride, lanes):
         count = max(0, min(span - start, lanes)) if isinstance(span, int) else span - start
-        parts.append(load(buffer, at + start, lanes, Piece(0, lanes, count).mask()))
+        within = None
+        if not is_inside:
+            ends = (loops.smaller(n - (at + start), lanes) for n in (0, buffer.ty.shape[0]))
+            before, inside = (Piece(0, lanes, tirx.max(each, 0)).mask() for each in ends)
+            within = tirx.And(tirx.Not(before), inside)
+        parts.append(load(buffer, at + start, lanes, Piece(0, lanes, count).mask(within)))
     return keep(tirx.Shuffle(parts, [lane * stride for lane in range(lanes)]))
 
 

@@ -48,7 +48,7 @@ Places = Mapping[Value, tuple[Index, Index]]
 
 @dataclass(frozen=True)
 class Run:
-    """The steps of an axis in a box. `options` has all that their number can be, if that is known."""
+    """The steps of an axis in a box. `options` has each number of them, if those are known."""
 
     start: Index
     length: Index

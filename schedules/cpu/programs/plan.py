@@ -32,7 +32,7 @@ class Phase(Enum):
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """A stage in a launch. `lengths` are the most that its box has, and `runs` how often it runs."""
+    """A stage in a launch, which `runs` so often. `lengths` are the most that its box has."""
 
     stage: Stage
     spans: Spans
@@ -57,7 +57,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class Plan:
-    """One launch. `shared` has the dtype and the size of one part, for each of its `parts`' totals."""
+    """One launch. `shared` has the dtype and size of each total that its `parts` each write."""
 
     tiling: Tiling
     parts: int
@@ -132,7 +132,7 @@ def make_plans(stages: Stages, inputs: int, knobs: Knobs, lanes: int) -> list[Pl
     tiled = sorted(reversed(tiled) if knobs["order"] else tiled, key=tiler.is_swept)
     tiling = Tiling(tiler, {along: knobs[f"tile{along}"] for along in tiled})
     parts = knobs["parts"] if tiling.swept is not None else 1
-    steps, joins, shared = list[Step](), list[Stage](), {}
+    steps, joins, shared = list[Step](), list[Stage](), dict[int, tuple[str, Whole]]()
     for position, (stage, number) in enumerate(zip(tiler.stages, numbers, strict=True)):
         step = replace(_step(tiling, stage, lanes), number=number)
         if not any(axis.op == REDUCED for axis in step.spans):
@@ -163,7 +163,7 @@ def _step(tiling: Tiling, stage: Stage, lanes: int) -> Step:
 def _layout(writer: Step, store: Value, innermost: Value | None) -> Layout:
     """A long row starts at a cache line, and no two rows fall into the same set of a cache."""
     strides, size, line = {}, 1, 64 // itemsize(store)
-    for axis in sorted(reversed(writer.stage.kept), key=lambda each: each is not innermost):
+    for axis in sorted(writer.stage.kept, key=lambda each: each is innermost)[::-1]:
         strides[axis] = size
         length = (
             writer.lengths[axis]
@@ -181,7 +181,7 @@ def _laid_out(
     tiling: Tiling,
     parts: int,
     steps: Sequence[Step],
-    shapes: Mapping[int | None, Shape],
+    shapes: Mapping[int, Shape],
     shared: Mapping[int, tuple[str, Whole]],
 ) -> Plan:
     """A temporary lies as the first stage to choose wants it: one with knobs, or else the last."""
@@ -206,10 +206,9 @@ def _laid_out(
         return linear([]) if access.detail in temporaries else access.indices[0]
 
     done: dict[Step, Step] = {}
-    for step in sorted(reversed(steps), key=lambda each: each.number not in shapes):
-        shape = shapes.get(step.number) or plain_shape(
-            step.stage, step.lengths, step.lanes, address
-        )
+    for step in sorted(steps, key=lambda each: each.number in shapes)[::-1]:
+        given = None if step.number is None else shapes.get(step.number)
+        shape = given or plain_shape(step.stage, step.lengths, step.lanes, address)
         done[step] = replace(step, shape=shape)
         for access in (*step.stage.loads, *step.stage.stores):
             if layout := wanted(access, shape.along):

@@ -18,7 +18,7 @@ Address = Callable[[Value], Value]
 
 @dataclass(frozen=True)
 class Shape:
-    """With no axis `along`, it has scalars. Along a reduced axis, each vector has a total of its own."""
+    """With no axis `along`, it has scalars. Along a reduced one, each vector has its own total."""
 
     along: Value | None = None
     vectors: int = 1
@@ -61,8 +61,7 @@ def stride_of(address: Value, axis: Value | None) -> Whole | None:
 def way(access: Value, address: Value, along: Value | None, across: Value | None) -> Way:
     is_free = access.condition is TRUE
     are_neighbours = is_free and across is not None and stride_of(address, across) == 1
-    is_load = is_free and access.op == "load"
-    return way_of(stride_of(address, along), are_neighbours, is_load=is_load)
+    return way_of(stride_of(address, along), are_neighbours, is_load=access.op == "load")
 
 
 _WAY_COSTS = {Way.SCALAR: 0, Way.PLAIN: 0, Way.REVERSED: 1, Way.STRIDED: 3, Way.TRANSPOSED: 5}

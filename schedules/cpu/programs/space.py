@@ -5,7 +5,7 @@
 | `tileN` | The steps of a tile along the lead's axis N, or 0 for all |
 | `order` | With 1, the tiles go along the first of those axes before the last |
 | `parts` | Among how many tasks a swept axis is split |
-| `alongN`, `acrossN` | For stage N, the axis of its vectors and that of its rows, from 1. 0 is none |
+| `alongN`, `acrossN` | The axes of stage N's vectors and of its rows, from 1. 0 is none |
 | `vectorsN`, `rowsN` | How many of those its register tile has |
 | `packsN` | With 1, the inputs that it reads again are first copied, along its vectors |
 

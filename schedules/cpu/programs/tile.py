@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import product
 
 from tvm import tirx
@@ -19,16 +20,17 @@ from fusetune.core.programs.stages import is_affine
 from fusetune.core.programs.values import AXIS_KINDS, INDEX, REDUCTIONS, Value, in_order
 from fusetune.core.scalars import PRIMITIVES
 from fusetune.schedules.cpu import loops
+from fusetune.schedules.cpu.functions import FUNCTIONS, has_formula
 from fusetune.schedules.cpu.programs import memory
-from fusetune.schedules.cpu.programs.functions import FUNCTIONS, has_formula
 from fusetune.schedules.cpu.programs.memory import Piece, Way
 from fusetune.schedules.cpu.programs.shapes import Address, way
 from fusetune.schedules.programs import scalars
 from fusetune.tir.statements import Buffer, Expr, Index, integer, keep, let, when
-from fusetune.tir.vectors import lanes_of, splat
+from fusetune.tir.vectors import lanes_of, scalar_type, splat
 
 Point = tuple[int, int]
 """The number of a piece, and of a row."""
+_DEEPEST = 64
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,8 @@ class Tile:
         return self._known[value, point]
 
     def vector(self, value: Value, point: Point) -> Expr:
+        for each in _milestones(value):
+            self.value(each, point)
         own = self.value(value, point)
         return (
             splat(own, self._pieces[point[0]].lanes) if self._along and lanes_of(own) == 1 else own
@@ -120,24 +124,14 @@ class Tile:
         return [keep(tirx.call_llvm_pure_intrin(args[0].ty.dtype, "llvm.fmuladd", *args))]
 
     def _abreast(self, value: Value, point: Point) -> Expr:
-        """A long formula takes several vectors as one, so that its steps wait for each other less."""
+        """A long formula takes several vectors as one, so that its steps wait less."""
         lanes = max(lanes_of(self.value(each, point)) for each in value.args)
-        others = dict.fromkeys(self._nearest(value, each) for each in self.points)
-        ready = (
-            [point]
-            if lanes == 1 or self._is_carried(value)
-            else [
-                point,
-                *(
-                    each
-                    for each in others
-                    if each != point
-                    and (value, each) not in self._known
-                    and self._pieces[each[0]].lanes == lanes
-                ),
-            ]
-        )
-        group = ready[: 1 << min(len(ready), loops.ABREAST).bit_length() - 1]
+        ready = {point: None}
+        if lanes > 1 and not self._is_carried(value):
+            for each in (self._nearest(value, each) for each in self.points):
+                if (value, each) not in self._known and self._pieces[each[0]].lanes == lanes:
+                    ready[each] = None
+        group = [*ready][: 1 << min(len(ready), loops.ABREAST).bit_length() - 1]
         own = self.value if lanes == 1 else self.vector
         args = [keep(loops.joined([own(arg, each) for each in group])) for arg in value.args]
         result = keep(scalars.apply(value, args, FUNCTIONS))
@@ -151,7 +145,7 @@ class Tile:
     # Indices
 
     def _origin(self, index: Value, point: Point, base: Index = 0) -> Index:
-        """Return the index in the first lane, apart from its terms that are vectors of their own."""
+        """Return the index in the first lane, apart from the terms that are vectors themselves."""
         terms, offset = index.linear
         axes = tuple((each, terms[each]) for each in terms if each.op in AXIS_KINDS)
         if (key := (axes, id(base))) not in self._origins:
@@ -159,7 +153,9 @@ class Tile:
             self._origins[key] = let(sum(steps, integer(base)))
         if self._along in terms:
             offset += terms[self._along] * self._pieces[point[0]].start
-        origin = self._origins[key] + integer(offset + terms.get(self._across, 0) * point[1])
+        if self._across in terms:
+            offset += terms[self._across] * point[1]
+        origin = self._origins[key] + integer(offset)
         for each, step in terms.items():
             if each.op not in AXIS_KINDS and lanes_of(own := self.value(each, point)) == 1:
                 origin = tirx.Add(origin, tirx.Mul(own, integer(step)))
@@ -211,10 +207,8 @@ class Tile:
             read = keep(
                 loops.read(buffer, positions if is_plain else memory.inside(buffer, positions))
             )
-            if condition is None:
-                return read
-            choice = Value.of("select", load.dtype)
-            return keep(scalars.apply(choice, [condition, read, tirx.const(0, load.dtype)], {}))
+            return _unless(condition, read)
+        assert self._along
         piece, stride = self._pieces[point[0]], address.linear[0][self._along]
         if way is Way.TRANSPOSED:
             block = self._block(point)
@@ -224,7 +218,8 @@ class Tile:
             return self._known[load, point]
         at = self._origin(address, point, base)
         if way is Way.STRIDED:
-            return memory.load_strided(buffer, at, piece, stride)
+            read = memory.load_strided(buffer, at, piece, stride, is_inside=condition is None)
+            return _unless(condition, read)
         if way is Way.PLAIN:
             return memory.load(buffer, at, piece.lanes, piece.mask(condition))
         mask = memory.reverse(piece.mask(condition))
@@ -263,6 +258,20 @@ class Tile:
             positions = self._index(address, point, base=base)
             positions = positions if lanes_of(positions) > 1 else splat(positions, piece.lanes)
             memory.store_lanes(buffer, positions, vector, piece.mask(condition))
+
+
+@lru_cache(1024)
+def _milestones(value: Value) -> list[Value]:
+    """Computing these first keeps the recursion through a long chain shallow."""
+    return in_order([value], ("load", "linear", *REDUCTIONS))[_DEEPEST::_DEEPEST]
+
+
+def _unless(condition: Expr | None, read: Expr) -> Expr:
+    """Give 0 where a load's condition fails."""
+    if condition is None:
+        return read
+    zero = tirx.const(0, scalar_type(read))
+    return keep(scalars.apply(Value.of("select", scalar_type(read)), [condition, read, zero], {}))
 
 
 def _is_short_index(value: Value) -> bool:

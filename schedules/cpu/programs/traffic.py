@@ -67,7 +67,7 @@ class Traffic:
         return _Footprint(runs * nbytes, runs * max(nbytes, min(apart, _PAGE)), length * size)
 
     def _brought(self, step: Step, capacity: float, crowds: bool) -> list[tuple[float, int]]:
-        """Widen the register tile loop by loop. What one turn touches serves the next, if it fits."""
+        """Widen the register tile loop by loop. What a turn touches serves the next, if it fits."""
         tile, order = step.shape.steps(step.lanes), self._plan.order(step)
         box = {**step.lengths, **{a: min(tile.get(a, 1), step.lengths[a]) for a in order}}
         accesses = distinct_accesses(step.stage)

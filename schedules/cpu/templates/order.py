@@ -113,7 +113,7 @@ class Order(Template[Cpu]):
         )
 
         def body() -> None:
-            source = Tensor(parameter(x.size, x.dtype), self._matrix(x.view, length))
+            source = Tensor(parameter(x.size, x.dtype), self._matrix(x.view, length) or x.view)
             target = Tensor(parameter(output.size, output.dtype), output.view)
             with parallel(self._rows) as (row,):
                 entries = (self._sorted if knobs["network"] else self._selected)(source, row)
@@ -208,7 +208,7 @@ class _Network:
             self._exchange(first + offset, first + run - self._lanes - offset, reverses=True)
 
     def halve(self, start: Index, count: int, longest: Index, shortest: int) -> None:
-        """Order the halves of runs from the `longest` on, while those are longer than `shortest`."""
+        """Order the halves of runs from the `longest` on, while they are longer than `shortest`."""
         cell = registers(1, "int64")
         loops.store(cell, 0, longest)
         with while_(loops.load(cell, 0) > shortest):

@@ -156,7 +156,7 @@ class CpuBackend(CpuLoader, Backend[Cpu]):
 
 
 def _keep_vectors_whole(function: tirx.PrimFunc, *_: Any) -> tirx.PrimFunc:
-    """FlattenBuffer adds an offset of 0 to each index. Inside a loop whose length it cannot analyse,
+    """FlattenBuffer adds an offset of 0 to each index. In a loop whose length it cannot analyse,
     it leaves that there, and a vector at such an index is moved one lane at a time.
     """
 

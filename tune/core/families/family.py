@@ -154,7 +154,7 @@ class Family:
         return [size for operand in operands[:2] for size in operand.shape]
 
     def outline(self) -> Hashable:
-        """Return what two of the family must share, for the knobs of one to mean much to the other."""
+        """Return what two of the family must share, for one's knobs to mean much to the other."""
         return None
 
     def deciding_lengths(self, result: Shape) -> Shape:
@@ -184,6 +184,13 @@ class Family:
     def in_pairs(self) -> Self | None:
         """Return its attributes where the epilogue takes the last axis in pairs, if it can."""
         return None
+
+    def can_overwrite(self, position: int, output: int) -> bool:
+        """Tell whether an input may be the very buffer of an output, whatever their maps.
+
+        Both are counted among all of its arguments.
+        """
+        return False
 
     def pairs(self, operands: Operands) -> int:
         """Count the pairs along its result's last axis. With 0, the epilogue takes none."""

@@ -16,7 +16,7 @@ from fusetune.core.size import most
 from fusetune.core.view import Shape, View
 
 _DEEPEST_IN_FLOAT32 = 1 << 14
-_FEW = 4
+_FEW, _CACHED_BYTES = 16, 4 << 20
 
 
 def multiply(left: Array, right: Array) -> Array:
@@ -75,10 +75,12 @@ class Matmul(Family):
 
     def template_gain(self, operands: Operands, result: Shape) -> float:
         """Its templates have vectors along the columns, and pack each right side that varies."""
-        columns = most(result[-1])
-        rows = most(result[-2] if len(operands[1].shape) > 2 else prod(result[:-1]))
-        is_unpacked = not operands[1].constant and rows <= _FEW
-        return 0.7 if columns <= _FEW or is_unpacked else 1.2
+        right, columns = operands[1], most(result[-1])
+        rows = most(result[-2] if len(right.shape) > 2 else prod(result[:-1]))
+        if right.constant:
+            return 0.7 if columns <= _FEW // 4 else 1.2
+        is_streamed = most(right.touched_bytes) > _CACHED_BYTES and rows <= 4 * _FEW
+        return 0.7 if min(rows, 2 * columns) <= _FEW or is_streamed else 1.2
 
     def sizes(self, operands: Operands, result: Shape) -> list[int]:
         """The rows count as one size, however many axes they have."""

@@ -96,5 +96,9 @@ class Pool(Windowed):
 
         return nests.define(result, element)
 
+    def template_gain(self, operands: Operands, result: Shape) -> float:
+        """Its templates have vectors along the channels."""
+        return 1.1 if operands[0].view.order[-1] == 1 else 0.25
+
     def flops(self, operands: Operands, result: Shape) -> int:
         return prod(result) * prod(self.window)

@@ -74,6 +74,15 @@ class Program(Family):
         high = min(*ends, np.iinfo(operand.dtype).max)
         return rng.integers(0, max(high, 0), operand.size, endpoint=True).astype(operand.dtype)
 
+    def can_overwrite(self, position: int, output: int) -> bool:
+        """It may if each element is read only for the store that replaces it."""
+        stages = self.program()
+        stores = [(s, each) for s in stages for each in s.stores if each.detail == output]
+        stage, store = stores[0]
+        loads = [(s, each) for s in stages for each in s.loads if each.detail == position]
+        is_plain = len(stores) == len(stage.stores) == 1 and not stage.inner
+        return is_plain and all(s is stage and each.indices == store.indices for s, each in loads)
+
     def sizes(self, operands: Operands, result: Shape) -> list[int]:
         return [each.extent for each in self._heaviest.axes]
 
@@ -84,13 +93,14 @@ class Program(Family):
             steps = access.indices[-1].linear[0] if access.indices else {}
             return tuple((each in access.axes, steps.get(each) == 1) for each in stage.axes)
 
-        return tuple(
+        outline: tuple[Any, ...] = tuple(
             (
                 *(each.op for each in s.axes),
                 frozenset(walked(s, each) for each in s.loads if each.axes),
             )
             for s in self.program()
         )
+        return outline
 
     def deciding_lengths(self, result: Shape) -> Shape:
         return tuple(each.extent for each in self._heaviest.axes)

@@ -75,6 +75,13 @@ class Rows(Family):
             return nests.define(result, lambda i: apply("sqrt", spread(i))) if root else spread
         return rows.mean(operands[0]) if self.op == "mean" else rows.total(self.op, operands[0])
 
+    def template_gain(self, operands: Operands, result: Shape) -> float:
+        """A group norm with the channels last has a template that takes several groups at once."""
+        view = operands[0].view
+        reduced = [axis in self.axes for axis in view.order if view.shape[axis] != 1]
+        is_in_groups = reduced[-1:] == [True] and reduced != sorted(reduced)
+        return 1.5 if self.op in _NORMS and is_in_groups else 1
+
     def describe(self, shapes: str) -> str:
         return f"{self.op} {shapes}"
 

@@ -93,9 +93,9 @@ def store(buffer: int, value: Value, indices: Sequence[Value], condition: Value 
 
 
 def select(condition: Value, a: Any, b: Any) -> Value:
-    a, b = _alike(a, b)
+    sides = a, b = _alike(a, b)
     if condition.op == "number" or a is b:
-        return b if condition is FALSE else a
+        return sides[condition is FALSE]
     if condition.op == "not":
         return select(condition.args[0], b, a)
     if {a, b} == {TRUE, FALSE}:

@@ -104,7 +104,8 @@ def layout_of(stage: Stage, buffer: int) -> list[tuple[Value, Whole]] | None:
     own = [each for each in stage.stores if each.detail == buffer]
     if len(own) != 1 or own[0].condition is not TRUE or not is_affine(own[0].indices[0]):
         return None
-    (strides, start), layout, covered = own[0].indices[0].linear, [], 1
+    (strides, start), covered = own[0].indices[0].linear, 1
+    layout: list[tuple[Value, Whole]] = []
     pending = [each for each in stage.kept if each.extent != 1]
     while found := [each for each in pending if strides.get(each) == covered]:
         layout.insert(0, (found[0], covered))
@@ -128,7 +129,7 @@ def _new_divisions(writer: Stage, read: Value) -> list[Value]:
 
 
 def reading_plainly(reader: Stage, writer: Stage) -> Stage | None:
-    """Split the reader's axes until it reads the writer's points with no division, if that helps."""
+    """Split the reader's axes until it reads the writer's points with no division, if it can."""
     for _ in range(_MOST_SPLITS):
         reads = [each for each in reader.loads if each.detail in writer.written]
         if not (divisions := [d for each in reads for d in _new_divisions(writer, each)]):

@@ -145,7 +145,7 @@ def temporaries_of(stages: Sequence[Stage]) -> frozenset[int]:
 
 
 def cost(value: Value) -> float:
-    """Count about how many instructions the arithmetic of `value` takes, apart from its arguments."""
+    """Count about how many instructions the arithmetic of `value` takes, without its arguments."""
     if value.op in PRIMITIVES:
         return PRIMITIVES[value.op].cost
     return _OTHER_COSTS.get(value.op, 0)

@@ -103,7 +103,7 @@ class Tiler:
         return marks
 
     def _follower(self, sink: Stage, along: int) -> tuple[Value, Span] | None:
-        """Find the axis by which a sink follows the lead. It may stand for several of the lead's."""
+        """Find the axis by which a sink follows the lead. It may stand for several axes there."""
         leading = self.lead.axes[along]
         for each in (leading,) if sink is self.lead else sink.axes:
             if each.op != SPATIAL and not _may_be_swept(sink, each):

@@ -123,6 +123,8 @@ class FusedGraph:
     taps: tuple[Tap, ...] = ()
     state: Mapping[int, State] = field(default_factory=dict)
     """By their buffers, which follow the inputs'. Only these are written after they were read."""
+    doubts: frozenset[float] = frozenset()
+    """Each is a `daring` under which some close call would be fused the other way."""
 
     @property
     def built(self) -> FusedGraph:

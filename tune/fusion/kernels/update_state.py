@@ -41,7 +41,11 @@ def _is_free(calls: Sequence[KernelCall], old: int, new: int) -> bool:
         each.view for each, n in zip(workload.outputs, call.outputs, strict=True) if n == new
     }
     read = ((i, each) for i, each in enumerate(workload.inputs) if call.inputs[i] == old)
-    return all(i >= direct and {each.view} == written for i, each in read)
+    output = len(call.inputs) + call.outputs.index(new)
+    return all(
+        (i >= direct and {each.view} == written) or workload.family.can_overwrite(i, output)
+        for i, each in read
+    )
 
 
 def _renamed(graph: FusedGraph, old: int, new: int) -> FusedGraph:

@@ -1,14 +1,13 @@
-"""Makes programs of the kernels that gain by it, alone or together.
+"""Joins kernels into programs, wherever that costs less.
 
 From the last kernel to the first, each one moves into all of its readers if that costs less than
-storing its result. Kernels that read the same large tensor then join too. One that joins nothing
-keeps its family, unless that has no better template than a program has.
+storing its result. Kernels that read the same large tensor then join too.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import combinations
@@ -31,22 +30,29 @@ _CACHED_BYTES = 1 << 20
 """Storing a smaller tensor never costs as much as a product loses without its own template."""
 _SHARED_BYTES = 1 << 16
 _MOST_STAGES, _MOST_VALUES, _MOST_READERS = 16, 600, 8
+_DOUBT, _WORTH_DOUBTING = 1.3, 100_000
+"""Estimates err by this factor. It matters from so many cycles on."""
 
 
-def fuse_programs(graph: FusedGraph, *, joining: bool) -> FusedGraph:
-    fuser = _Fuser(graph)
-    if joining:
+def fuse_programs(graph: FusedGraph, daring: float) -> FusedGraph:
+    fuser = _Fuser(graph, daring)
+    fuser.move_into_readers()
+    if fuser.join_siblings():
         fuser.move_into_readers()
-        if fuser.join_siblings():
-            fuser.move_into_readers()
-    return fuser.result()
+    return fuser.result(lambda gain: False)
+
+
+def as_programs(graph: FusedGraph) -> FusedGraph:
+    """Make a program of each other kernel too, unless its own family's templates are faster."""
+    return _Fuser(graph).result(lambda gain: gain <= 1)
 
 
 class _Fuser:
     """A kernel is known by its position among the calls. A program has that of one of its own."""
 
-    def __init__(self, graph: FusedGraph) -> None:
+    def __init__(self, graph: FusedGraph, daring: float = 1) -> None:
         self._graph, self._lifted, self._formulas = graph, cache(self._lift), cache(self._formula)
+        self._daring, self._doubts = daring, set(graph.doubts)
         self._calls = dict(enumerate(graph.calls))
         self._units: dict[int, Unit] = {}
         """Those that have joined others."""
@@ -91,9 +97,7 @@ class _Fuser:
         call = self._calls[position]
         if isinstance(stages := self._lifted(call.workload), str):
             raise NotAProgram(f"{call.ops[-1]} is no part of a program, as {stages}")
-        if not set(call.inputs).isdisjoint(call.outputs) or len({*call.outputs}) < len(
-            call.outputs
-        ):
+        if len({*call.outputs} - {*call.inputs}) < len(call.outputs):
             raise NotAProgram(f"{call.ops[-1]} uses several parts of one concat")
         stages = with_literals(stages, tuple(map(self._formulas, call.inputs)))
         return joined([call], (stages, (*call.inputs, *call.outputs)))
@@ -109,8 +113,13 @@ class _Fuser:
         is_own = position not in self._units
         return own.family.template_gain(own.operands, own.output.shape) if is_own else 1
 
-    def _cycles(self, positions: Iterable[int]) -> float:
-        return sum(self._unit(each).cycles / max(self._gain(each), 1) for each in positions)
+    def _ratio(self, units: Iterable[Unit], positions: Iterable[int]) -> float:
+        """Return the time of the `units`, over that of the kernels that they would replace."""
+        apart = sum(self._unit(each).cycles / max(self._gain(each), 1) for each in positions)
+        ratio = sum(each.cycles for each in units) / apart
+        if apart > _WORTH_DOUBTING and 1 / _DOUBT < ratio < _DOUBT:
+            self._doubts.add(1 / _DOUBT if ratio < 1 else _DOUBT)
+        return ratio
 
     def _together(self, early: int, late: int) -> Unit:
         first, second = self._unit(early), self._unit(late)
@@ -158,8 +167,7 @@ class _Fuser:
         for reader in readers:
             self._require_plain_reads(self._unit(writer), self._unit(reader))
         units = {reader: self._together(writer, reader) for reader in readers}
-        ratio = sum(each.cycles for each in units.values()) / self._cycles(everyone)
-        if not ratio < 1:
+        if not (ratio := self._ratio(units.values(), everyone)) < self._daring:
             raise NotAProgram(f"together they would take about {ratio:.1f} times as long")
         return units
 
@@ -196,23 +204,24 @@ class _Fuser:
             unit = self._together(early, late)
         except NotAProgram:
             return
-        if not any(s.scatters for s in unit.stages) and unit.cycles < self._cycles([early, late]):
+        scatters = any(each.scatters for each in unit.stages)
+        if not scatters and self._ratio([unit], [early, late]) < self._daring:
             self._replace(late if can_wait else early, unit)
             self._remove(early if can_wait else late)
 
     def _program_of(self, position: int) -> Unit | None:
-        if position not in self._units and self._gain(position) >= 1:
-            return None
         try:
             return unit if (unit := self._unit(position)).program else None
         except NotAProgram:
             return None
 
-    def result(self) -> FusedGraph:
+    def result(self, converts: Callable[[float], bool]) -> FusedGraph:
+        """`converts` decides for a kernel that has joined nothing, from its templates' gain."""
         functions, calls = {}, {}
         order = {id(call): position for position, call in enumerate(self._graph.calls)}
         for position, call in sorted(self._calls.items()):
-            if unit := self._program_of(position):
+            is_wanted = position in self._units or converts(self._gain(position))
+            if is_wanted and (unit := self._program_of(position)):
                 operands = dict(enumerate(self._operands[each] for each in unit.buffers))
                 workload, *sides = as_workload(unit.program or (), operands)
                 parts = sorted({order[id(each)] for each in unit.calls})
@@ -224,9 +233,8 @@ class _Fuser:
                 functions[call.workload] = self._graph.functions[call.workload]
             calls[position] = call
         refusals = (*_still_true(self._graph.refusals, calls, self._units), *self._refusals(calls))
-        return replace(
-            self._graph, functions=functions, calls=(*calls.values(),), refusals=refusals
-        )
+        graph = replace(self._graph, refusals=refusals, doubts=frozenset(self._doubts))
+        return replace(graph, functions=functions, calls=(*calls.values(),))
 
     def _refusals(self, calls: dict[int, KernelCall]) -> Iterator[Refusal]:
         for position, call in calls.items():

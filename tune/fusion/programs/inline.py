@@ -69,7 +69,8 @@ def _spelled_out(stage: Stage) -> Stage:
     steps = [dict(zip(stage.inner, place, strict=True)) for place in places]
 
     def total(each: Value) -> Value:
-        return reduce(COMBINERS[each.op].extend, (substituted(each.args, s) for s in steps))[0]
+        terms: list[Sequence[Value]] = [substituted(each.args, step) for step in steps]
+        return reduce(COMBINERS[each.op].extend, terms)[0]
 
     return tidied(stage.over(stage.kept, {each: total(each) for each in stage.reductions}))
 
@@ -154,22 +155,17 @@ def _with_inner_axes(reader: Stage, writer: Stage) -> Stage | None:
         free = 1 + max((each.detail[0] for each in reader.axes), default=0)
         more = (axis(REDUCED, free + n, each.extent) for n, each in enumerate(writer.inner))
         return Stage((*reader.axes, *more), reader.stores)
-    point = coordinates(writer, next(iter(_reads(reader, writer).values()))[0])
-    new: dict[Value, Value] = {}
+    (loads,) = _reads(reader, writer).values()
+    point, steps, old = coordinates(writer, loads[0]), list[Value](), dict[Value, Value]()
     for scanned in writer.inner:
-        (terms, start), others = (
-            point[scanned].linear,
-            [e for k, e in point.items() if k is not scanned],
-        )
-        own = next(iter(terms), None)
-        if len(terms) != 1 or own.op != SPATIAL or own.extent != scanned.extent:
+        terms, start = point[scanned].linear
+        others = {each for key, index in point.items() if key is not scanned for each in index.axes}
+        own = [each for each in terms if each.op == SPATIAL and each.extent == scanned.extent]
+        if len(own) != 1 or len(terms) > 1 or own[0] in others or terms[own[0]] not in (1, -1):
             return None
-        if any(own in each.axes for each in others) or abs(most(terms[own])) != 1:
-            return None
-        step = axis(SCANNED, *own.detail)
-        new[own] = linear([(step, terms[own])], -start * terms[own])
-    axes = [each for each in reader.axes if each not in new]
-    return reader.over([*axes, *(axis(SCANNED, *each.detail) for each in new)], new)
+        steps.append(axis(SCANNED, *own[0].detail))
+        old[own[0]] = linear([(steps[-1], terms[own[0]])], -start * terms[own[0]])
+    return reader.over([*(each for each in reader.axes if each not in old), *steps], old)
 
 
 def _two_merged(stages: Stages) -> Stages | None:

@@ -148,8 +148,8 @@ _FORMULAS: dict[str, dict[str, Callable[..., Expr]]] = {
             for name in ("exp", "decay", "erf", "tanh", "normal_cdf")
         },
         **{name: partial(_wave, name) for name in ("sin", "cos")},
-        "log": _log,
-        "power": _power,
+        "log": partial(_log),
+        "power": partial(_power),
     },
     "float64": {"exp": _wide_exp, "decay": _wide_exp, "tanh": _wide_tanh, "log": _log},
 }
