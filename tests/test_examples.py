@@ -68,7 +68,7 @@ EDITS = {
     r"--schedules 5": "--schedules 1",
     r"-m pytest": r"\g<0> -p no:cacheprovider --basetemp=runs",
     # The page's own template is not installed.
-    r"cpu\.flat": "cpu.elementwise",
+    r"cpu\.flat": "cpu.program",
     r"\b\d+\.\d+\.\d+\.\d+\b(?!\.)": "127.0.0.1",
     r"serve --tracker": r"\g<0> --port 9190",
 }
@@ -130,7 +130,13 @@ def write_relay(path):
     path.with_suffix(".params").write_bytes(tvm.runtime.save_param_dict({"w": randn(3, 5)}))
 
 
+def write_distances(path):
+    page = fenced(ROOT / "docs/own-kernel.md")
+    path.write_text(next(text for language, text in page if language == "python"))
+
+
 STAND_INS = {
+    "distances.py": write_distances,
     "model.onnx": lambda path: onnx.save(layer(), path),
     "sequences.onnx": lambda path: onnx.save(layer(["batch", "sequence", 16]), path),
     "model_quantized.onnx": lambda path: onnx.save(quantized(layer(), "QDQ"), path),
@@ -212,6 +218,9 @@ def test_a_shell_example_runs(block, run_block, capfd):
     run_block(block)
     if "./example" in block:
         assert capfd.readouterr().out.endswith(": 40 bytes\n")
+    if "distances.py" in block:
+        printed = capfd.readouterr().out
+        assert "(measured)" in printed and printed.count("1 are measured") == 2, "not one key"
     if "--dump-ir ir" in block:
         (line,) = Path("ir/19_form_kernels.jsonl").read_text().splitlines()
         assert json.loads(line)["workload"]["epilogue"] == ["add y x0", "relu t0"]
@@ -220,7 +229,10 @@ def test_a_shell_example_runs(block, run_block, capfd):
 
 @pytest.mark.parametrize("block", blocks("python"))
 def test_a_python_example_runs(block):
-    exec(block.replace('budget="10s"', "trials=2"), names := {})
+    """TVMScript reads a function's source from its file."""
+    path = Path("example.py").absolute()
+    path.write_text(block.replace('budget="10s"', "trials=2"))
+    exec(compile(path.read_text(), path, "exec"), names := {})
     assert "y" not in names or abs(names["y"]).max() > 0
     assert all(Path(each).exists() for each in re.findall(r'\.save\("(.*?)"', block))
 
