@@ -28,10 +28,9 @@ def arguments_after_run(template, knobs, buffers, device):
             arguments[-1][...] = buffers[position].reshape(shape)
     if not template.workload.family.needs_body:
         loops = function.body.seq if isinstance(function.body, tirx.SeqStmt) else [function.body]
-        tasks = [int(loop.extent) for loop in loops]
-        assert all(
-            n == 1 or x.kind == tirx.ForKind.PARALLEL for n, x in zip(tasks, loops, strict=True)
-        )
+        is_program = bool(template.workload.family.program())
+        launched = (x for x in loops if x.kind == tirx.ForKind.PARALLEL or is_program)
+        tasks = [int(x.extent) if x.kind == tirx.ForKind.PARALLEL else 1 for x in launched]
         assert tasks == [launch.blocks for launch in template.launches(knobs)]
     output, count = arguments[len(buffers)], len(template.workload.outputs)
     arguments[len(buffers) : len(buffers) + count] = [output] * count

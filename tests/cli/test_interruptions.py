@@ -32,8 +32,9 @@ runpy.run_module("fusetune", run_name="__main__")
 @pytest.fixture
 def start(monkeypatch):
     """Start commands, each in a group of its own, and end what is left of them."""
+    # So small and ragged a product stays far from the limit at which a search ends.
     nodes = [make_node("MatMul", ["x", "w"], ["y"])]
-    onnx.save(onnx_model(nodes, {"x": [96, 192]}, ["y"], {"w": randn(192, 96)}), "net.onnx")
+    onnx.save(onnx_model(nodes, {"x": [41, 7]}, ["y"], {"w": randn(7, 35)}), "net.onnx")
     processes = []
     TEMPORARY.mkdir()
     monkeypatch.setenv("TMPDIR", str(TEMPORARY.absolute()))
@@ -81,7 +82,7 @@ def test_a_killed_search_leaves_no_worker_and_resumes_until_ctrl_c_builds_the_be
     assert (resumed.returncode, summary["kernels"][0]["origin"]) == (130, "measured")
     assert len(set(trials())) == len(trials()) >= before + 3
     assert not [each for each in TEMPORARY.iterdir() if "fusetune" in each.name]
-    assert_close(fusetune.load("net.so")(randn(96, 192)), randn(96, 192) @ randn(192, 96))
+    assert_close(fusetune.load("net.so")(randn(41, 7)), randn(41, 7) @ randn(7, 35))
 
 
 def free_port():

@@ -15,7 +15,7 @@ from fusetune.frontends import builtin
         pytest.param("resnet18", 11_689_512, 23, marks=pytest.mark.slow),
         pytest.param("resnet50", 25_557_032, 56, marks=pytest.mark.slow),
         ("mobilenet_v2", 3_504_872, 54),
-        ("bert_mini", 11_104_256, 30),
+        ("bert_mini", 11_104_256, 29),
     ],
 )
 def test_each_model_has_its_known_size_and_matches_float64(name, parameters, kernels):

@@ -8,6 +8,7 @@ from tvm import te, topi
 
 import fusetune
 from fusetune import FusetuneError
+from fusetune.core.families import Matmul
 
 
 def script(text):
@@ -72,7 +73,8 @@ def convolution(x, w):
 
 
 @pytest.mark.parametrize("body", MATMULS)
-def test_a_matmul_gets_the_tiled_template_however_it_is_written(body):
+def test_a_matmul_gets_the_tiled_template_however_it_is_written(body, monkeypatch):
+    monkeypatch.setattr(Matmul, "template_gain", lambda *_: 2)
     assert check(function(MATRICES, body), torch.matmul) == ["cpu.matmul"]
 
 

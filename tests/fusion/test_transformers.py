@@ -10,7 +10,7 @@ from fusetune.backends.targets import resolve_device
 from fusetune.schedules.registry import families_on
 
 SIZES = {"vocab_size": 50, "hidden_size": 48, "intermediate_size": 70, "num_attention_heads": 4}
-LAYER = ["rows", "matmul", "attention", "matmul", "rows", "matmul", "matmul"]
+LAYER = ["matmul", "attention", "matmul", "matmul", "matmul"]
 
 
 def model(name, *arguments):
@@ -41,7 +41,8 @@ def test_a_layer_takes_seven_kernels(name):
     for target, precision in (("cpu", "fp32"), ("cuda:sm_90", "fp16")):
         families = families_on(resolve_device(target, None))
         layer = between_attentions(fused(network, *given, precision=precision, families=families))
-        assert sorted(each.family.name for each in layer) == sorted(LAYER)
+        norm = "program" if target == "cpu" else "rows"
+        assert sorted(each.family.name for each in layer) == sorted([*LAYER, norm, norm])
         assert layer[0].family.causal == (None if name == "Bert" else 0)
         assert all(each.size == 22 for each in layer[0].operands[3:])
 

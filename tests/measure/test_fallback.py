@@ -12,6 +12,7 @@ from torch import nn
 
 import fusetune
 from fusetune import FusetuneError
+from fusetune.core.families import Elementwise
 from fusetune.pipeline import make_module, verifier
 from fusetune.records.log import read_logs
 from fusetune.records.record import Failure
@@ -36,6 +37,11 @@ def events(monkeypatch):
     watch(make_module, "open_module", "load")
     Path("log.jsonl").touch()
     return seen
+
+
+@pytest.fixture(autouse=True)
+def maps_keep_their_templates(monkeypatch):
+    monkeypatch.setattr(Elementwise, "template_gain", lambda *_: 1.1)
 
 
 def offer(monkeypatch, target, *kinds):

@@ -1,14 +1,18 @@
 """Tuning a program, whose space is too large to list."""
 
+from dataclasses import replace
+
 import numpy as np
+import pytest
 import torch
-from networks import Function, fused
+from networks import Function, build_and_check, fused
 
 import fusetune
+from fusetune.fusion.programs import fuse_programs
 from fusetune.measure.cases import make_cases
 from fusetune.measure.compare import compare_kernel
-from fusetune.records.log import read_logs
-from fusetune.search.task import make_tasks
+from fusetune.records.log import append_records, read_logs
+from fusetune.search.task import Task, make_tasks
 
 
 def distances(x, y):
@@ -19,7 +23,8 @@ def likeness(x, y):
     return (x[:, None] - y).square().add(1).reciprocal().sum(-1)
 
 
-def test_the_search_leaves_its_pool_and_its_records_serve_other_programs(tmp_path):
+def test_the_search_leaves_its_pool_and_its_records_serve_other_programs(tmp_path, monkeypatch):
+    monkeypatch.setattr(Task, "least_seconds", lambda *_: 0)
     inputs = torch.randn(90, 40), torch.randn(200, 40)
     tuned = fusetune.tune(Function(likeness), inputs, threads=1, trials=24, log="log.jsonl")
     records = list(read_logs([tmp_path / "log.jsonl"]))
@@ -51,3 +56,22 @@ def test_only_a_result_that_rounding_decides_may_differ_from_the_reference():
     assert not compare_kernel(other, expected, workload, case.drifted).problem
     wrong = np.where(expected == other, expected * 1.01, expected)
     assert compare_kernel(wrong, expected, workload, case.drifted).problem
+
+
+@pytest.mark.parametrize("apart", [False, True])
+def test_measurements_decide_a_doubtful_fusion(apart, tmp_path, monkeypatch):
+    monkeypatch.setattr(fuse_programs, "_DOUBT", 100)
+    monkeypatch.setattr(fuse_programs, "_WORTH_DOUBTING", 0)
+    network, shape = Function(lambda x: x / (x.abs().sum(-1, keepdim=True) + 1)), (30, 50)
+    (joined,) = fused(network, torch.randn(shape), programs=True).functions
+    fusetune.tune(network, torch.randn(shape), threads=1, trials=3, log="log.jsonl")
+    records = read_logs([tmp_path / "log.jsonl"])
+    assert len({each.workload for each in records}) == 3
+
+    def timed(record):
+        seconds = 3 if (record.workload == joined) == apart else 1
+        return replace(record, outcome=replace(record.outcome, seconds=seconds))
+
+    append_records(tmp_path / "other.jsonl", list(map(timed, records)))
+    module = build_and_check(network, shape, threads=1, records="other.jsonl")
+    assert [each.origin for each in module.kernels] == ["measured"] * (1 + apart)

@@ -13,6 +13,7 @@ from tvm import te
 
 import fusetune
 from fusetune import FusetuneError
+from fusetune.core.families import Matmul
 from fusetune.core.region import Region, Split, Unproved
 from fusetune.core.size import Range
 from fusetune.frontends.algebra import graph
@@ -100,7 +101,8 @@ def test_relay_is_cut_where_a_slice_passes_the_end():
         assert_close(module(x := randn(n, 3, seed=n)), np.tanh(x[-7:37:2]))
 
 
-def test_loops_over_a_range_get_the_templates():
+def test_loops_over_a_range_get_the_templates(monkeypatch):
+    monkeypatch.setattr(Matmul, "template_gain", lambda *_: 2)
     n, k, tap = te.var("n"), te.reduce_axis((0, 6)), te.reduce_axis((0, 3))
     x, w = te.placeholder((n, 6), name="x"), te.placeholder((6, 3, 5), name="w")
     y = te.compute((n - 2, 5), lambda i, j: te.sum(x[i + tap, k] * w[k, tap, j], [k, tap]))

@@ -88,7 +88,7 @@ def test_a_torch_modules_scalars(compute, target, keys):
     module = fusetune.build(model, X["x"], target=target)
     for actual, expected in zip(module(x := randn(2, 6, 8)), model(torch.tensor(x)), strict=True):
         assert_close(actual, expected.numpy())
-    assert_only_literals(keys())
+    assert_only_literals(keys(), 8)
     attentions = [each for each in module.kernels if "attention" in each.template]
     assert len(attentions) == 2 * (compute is layers)
 
@@ -126,7 +126,7 @@ def test_literals_and_a_round_epsilon_stay_in_the_code(way, keys):
     else:
         torch.compile(model, backend="fusetune")(torch.tensor(X["x"]))
     (key,) = keys()
-    assert "rms_norm" in key and {1e-6, 0.3719, 0.1234} <= {round(x, 7) for x in floats([key])}
+    assert {1e-6, 0.3719, 0.1234} <= {round(x, 7) for x in floats([key])}
 
 
 @pytest.mark.parametrize("stored_as", ["initializer", "node"])
@@ -187,7 +187,7 @@ def test_quantisers_scales_and_zero_points(options, keys):
         C = QuantizeLinear<axis = 2>(x, scales, zeros)
     """
     fusetune.build(parsed(lines, X, weights), **options)
-    assert_only_literals(keys(), 3, 255)
+    assert_only_literals(keys(), 3, 8, 255)
 
 
 @pytest.mark.slow

@@ -1,6 +1,6 @@
 """The search on a stand-in measurer, whose times the templates' estimates know nothing of."""
 
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 import faulty
 import numpy as np
@@ -10,6 +10,7 @@ from networks import Function, tasks_of
 from torch import nn
 
 from fusetune import FusetuneError
+from fusetune.core.device import Rates
 from fusetune.core.errors import UsageError
 from fusetune.measure.trials import Trial
 from fusetune.records.index import RecordIndex
@@ -38,7 +39,7 @@ class Simulated:
         ]
 
 
-def search(tasks, index, trials):
+def search(tasks, index, trials, rates=None):
     saved = []
     tuner = Tuner(
         tasks,
@@ -49,6 +50,7 @@ def search(tasks, index, trials):
         0,
         saved.append,
         id,
+        rates,
     )
     tuner.run()
     return [record for record in saved if not record.outcome.confirmed]
@@ -155,3 +157,12 @@ def test_a_record_of_something_else_gives_the_nearest_valid_schedule(tasks, chan
 
 def test_the_search_stops_when_nothing_is_left_to_gain(tasks):
     assert 16 < len(search(tasks[:1], RecordIndex(), 10_000)) < len(tasks[0].schedules) / 3
+
+
+@pytest.mark.parametrize(("share", "is_searched"), [(0.5, True), (0.97, False), (3, True)])
+def test_a_kernel_at_its_measured_limit_gets_one_trial(tasks, share, is_searched):
+    """One that is far past its limit shows that the limit is wrong."""
+    (first,), nominal = search(tasks[:1], RecordIndex(), 1), Rates.nominal(tasks[0].device)
+    gain = tasks[0].least_seconds(nominal) / first.outcome.seconds / share
+    rates = Rates(*(gain * each for each in astuple(nominal)))
+    assert len(search(tasks[:1], RecordIndex(), 12, rates)) == (12 if is_searched else 1)

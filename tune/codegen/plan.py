@@ -105,7 +105,7 @@ def make_plan(
 ) -> Plan:
     """Pack each kernel's constants into `weights`, and give it the scratch buffers it declares."""
     taken = [number for call in graph.calls for number in (*call.inputs, *call.outputs)]
-    unused = itertools.count(min([0, *taken]) - 1, -1)
+    unused = itertools.count(min([0, *taken, *graph.provenance]) - 1, -1)
     calls, largest = [], {each.name: each.high for each in variant.ranges}
     for call, function in ((c, each) for c in graph.calls for each in functions[c.workload]):
         arguments = []

@@ -201,8 +201,8 @@ class Tuner:
         """Return the share of a task's time that lies above its limit, if that is worth a trial."""
         nominal = Rates.nominal(task.device)
         room = 1 - task.least_seconds(self._rates or nominal) / self._seconds[task]
-        if self._rates in (None, nominal):
-            # A task that seems to have reached a nominal limit keeps a little hope.
+        if self._rates in (None, nominal) or room < -_AT_THE_LIMIT:
+            # Such a limit may be wrong, so a task that seems to have reached it keeps some hope.
             return max(_LEAST_HOPE, room)
         return room if room > _AT_THE_LIMIT or not task.best(self._index) else 0
 

@@ -15,6 +15,8 @@ Kinds = Sequence[type[Template[Any]]]
 ALL_KINDS: Kinds = [kind for kinds in TEMPLATES.values() for kind in kinds]
 IMPOSSIBLE = (LookupError, ValueError, TypeError, ArithmeticError, AttributeError, AssertionError)
 """What a template may raise for a workload that no model can have."""
+_DELETED = ("cpu.extremum",)
+"""Stored logs name these templates. Their records are sound, and serve nothing."""
 
 
 class Validator:
@@ -43,7 +45,7 @@ class Validator:
         """Tell whether only a later release can judge it. That may have widened a space, too."""
         parts = record.workload.parts or [record.workload]
         return (
-            record.template not in self.kinds
+            record.template not in (*self.kinds, *_DELETED)
             or any(isinstance(each.family, Unknown) for each in parts)
             or (is_later_release(record.versions) and self.schedule(record) is None)
         )
@@ -51,7 +53,8 @@ class Validator:
     def problem(self, record: Record) -> str | None:
         """Another revision's record is sound: it only no longer counts as measured."""
         if (kind := self.kinds.get(record.template)) is None:
-            return f"its template {record.template!r} is not known"
+            is_known = record.template in _DELETED
+            return None if is_known else f"its template {record.template!r} is not known"
         if record.revision == kind.revision and self.schedule(record) is None:
             return f"its knobs are not valid for {record.template} on its workload"
         return None

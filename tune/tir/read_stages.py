@@ -130,7 +130,7 @@ class _Nest:
             elif isinstance(each, tirx.BufferStore) and self._is_here(each.indices):
                 self._totals[each.buffer] = self._term(each.value)
             else:
-                raise NotAProgram("a block has other statements than stores to one place")
+                raise NotAProgram("its loops do more than compute one element at a time")
 
     def _is_here(self, indices: Sequence[Expr]) -> bool:
         return self._indices(indices, TRUE) == self._place

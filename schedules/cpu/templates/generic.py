@@ -9,7 +9,9 @@ from tvm import s_tir, tirx
 from tvm.tirx import PrimFunc
 
 from fusetune.core.device import Cpu
+from fusetune.core.workload import Workload
 from fusetune.schedules.cpu import costs
+from fusetune.schedules.cpu.templates.order import Order
 from fusetune.schedules.from_body import FromBody
 from fusetune.schedules.generic_blocks import (
     Block,
@@ -42,6 +44,10 @@ class Generic(FromBody[Cpu]):
 
     name = "cpu.generic"
     revision = 1
+
+    @classmethod
+    def accepts(cls, workload: Workload, device: Cpu) -> bool:
+        return not Order.applies(workload, device)
 
     def define_space(self) -> Space:
         lanes = sorted({1, 4, self.device.lanes})

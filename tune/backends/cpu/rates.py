@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -26,19 +27,26 @@ Loop = tuple[Callable[[], object], int]
 
 
 def measured_rates(backend: Backend[Cpu], weight_bytes: float) -> Rates:
-    """Weights come from whichever memory holds `weight_bytes` from one call to the next."""
-    device = backend.device
+    """Weights come from whichever memory holds `weight_bytes` from one call to the next.
 
-    def rate(loop: Callable[..., Loop], *size: int) -> float:
+    The rates are kept, so a busy moment must not lower them. Threads would then wait for each
+    other, but one thread's own processor time stays the same.
+    """
+    device, one = backend.device, type(backend)(replace(backend.device, threads=1), backend.index)
+
+    def rate(on: Backend[Cpu], loop: Callable[..., Loop], *size: int) -> float:
         def best_turn() -> bytes:
-            own = loop(backend, *size)
-            return b"%r" % max(1e9 * billions_a_second(*own, 0.02) for _ in range(_TURNS))
+            own = loop(on, *size)
+            clock = time.thread_time if on.device.threads == 1 else time.perf_counter
+            return b"%r" % max(1e9 * billions_a_second(*own, 0.02, clock) for _ in range(_TURNS))
 
-        return float(cached_code(best_turn, loop.__name__, size, device))
+        return float(cached_code(best_turn, "rate", loop.__name__, size, on.device))
 
-    near = device.threads * device.l2_bytes // 2
-    far = int(min(max(weight_bytes, near), _MOST_BYTES)) // near * near
-    return Rates(rate(peak_loop), rate(reading_loop, far), rate(reading_loop, near))
+    near = device.l2_bytes // 2
+    far = int(min(max(weight_bytes, device.threads * near), _MOST_BYTES)) // near * near
+    flops, cache = rate(one, peak_loop), rate(one, reading_loop, near)
+    memory = max(rate(each, reading_loop, far) for each in (one, backend))
+    return Rates(device.threads * flops, memory, device.threads * cache)
 
 
 def peak_loop(backend: Backend[Cpu]) -> Loop:
@@ -86,9 +94,14 @@ def _call(backend: Backend[Cpu], body: Callable[[], None], size: int) -> Callabl
     return partial(backend.compile_function(define(body))["kernel"], tvm_ffi.from_dlpack(data))
 
 
-def billions_a_second(call: Callable[[], object], count: int, seconds: float = 0.1) -> float:
-    start, calls = time.perf_counter(), 0
-    while (elapsed := time.perf_counter() - start) < seconds:
+def billions_a_second(
+    call: Callable[[], object],
+    count: int,
+    seconds: float = 0.1,
+    clock: Callable[[], float] = time.perf_counter,
+) -> float:
+    start, calls = clock(), 0
+    while (elapsed := clock() - start) < seconds:
         call()
         calls += 1
     return calls * count / elapsed / 1e9

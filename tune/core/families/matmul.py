@@ -63,6 +63,8 @@ class Matmul(Family):
         return multiply
 
     def as_stages(self, nests: Nests, operands: Sequence[Tensor], result: Shape) -> Tensor | None:
+        if self.paired or len(operands) > 2:
+            return None
         left, right = operands
 
         def element(at: list[Term]) -> Term:
@@ -71,7 +73,7 @@ class Matmul(Family):
             own = batch if len(right.shape) > 2 else []
             return reduce("sum", left([*batch, row, step]) * right([*own, step, column]))
 
-        return None if self.paired else nests.define(result, element)
+        return nests.define(result, element)
 
     def template_gain(self, operands: Operands, result: Shape) -> float:
         """Its templates have vectors along the columns, and pack each right side that varies."""

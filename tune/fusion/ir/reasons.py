@@ -27,6 +27,7 @@ class Cause(Enum):
     LEAVES_PATTERN = "Leave that value out of the pattern, or make it the pattern's result."
     OLD_STATE = "Read the buffer before you compute its new values, and not after."
     NORM_AXES = "Take the mean and the variance over the same axes."
+    CLOSE_CALL = "A search measures both ways, if the kernels take long enough to matter."
     OTHER = "No change to the model or to an option is likely to help here."
 
     def __call__(self, text: str) -> str:

@@ -168,7 +168,8 @@ class _Fuser:
             self._require_plain_reads(self._unit(writer), self._unit(reader))
         units = {reader: self._together(writer, reader) for reader in readers}
         if not (ratio := self._ratio(units.values(), everyone)) < self._daring:
-            raise NotAProgram(f"together they would take about {ratio:.1f} times as long")
+            cause = Cause.CLOSE_CALL if ratio < _DOUBT else Cause.OTHER
+            raise NotAProgram(cause(f"together they would take about {ratio:.2f} times as long"))
         return units
 
     def _require_plain_reads(self, writer: Unit, reader: Unit) -> None:
@@ -240,7 +241,7 @@ class _Fuser:
         for position, call in calls.items():
             readers = {each for buffer in call.outputs for each in self._readers[buffer]}
             if (reason := self._reasons.get(position)) and readers:
-                yield Refusal("programs", (call.ops[-1], calls[min(readers)].ops[-1]), reason)
+                yield Refusal("programs", (call.ops[-1], calls[min(readers)].ops[0]), reason)
 
 
 def _still_true(
