@@ -140,16 +140,16 @@ def reading_plainly(reader: Stage, writer: Stage) -> Stage | None:
     return None
 
 
-def _as_fine_as(writer: Stage, reader: Stage) -> Stage:
-    """Split the writer's axes where the reader has several for one, so that it can be tiled too."""
-    for read in (each for each in reader.loads if each.detail in writer.written):
+def _as_fine_as(writer: Stage, readers: Sequence[Stage]) -> Stage:
+    """Split the writer's axes where readers have several for one, so that it can be tiled too."""
+    reads = [each for reader in readers for each in reader.loads if each.detail in writer.written]
+    for read in reads:
         for old, index in coordinates(writer, read).items():
             for step in index.linear[0].values():
                 if least(step) > 0 and _is_proper_factor(step, old.extent):
                     finer = _split(writer, old, step)
-                    own = (each for each in reader.loads if each.detail in writer.written)
-                    if not any(_new_divisions(finer, each) for each in own):
-                        return _as_fine_as(finer, reader)
+                    if not any(_new_divisions(finer, each) for each in reads):
+                        return _as_fine_as(finer, readers)
     return writer
 
 
@@ -168,8 +168,9 @@ def aligned(stages: Sequence[Stage]) -> Stages | None:
             if (reader := reading_plainly(stages[late], stages[early])) is None:
                 return None
             stages[late] = reader
-            if round_ == 0 and len({b for a, b in pairs if a == early}) == 1:
-                stages[early] = _as_fine_as(stages[early], reader)
+            readers = [b for a, b in pairs if a == early]
+            if round_ == 0 and late == min(readers):
+                stages[early] = _as_fine_as(stages[early], [stages[each] for each in readers])
         if stages == before:
             return tuple(map(ordered, stages))
     return None

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from math import inf
 
+import numpy as np
+
 from fusetune.core.programs.arithmetic import apply, cast, number, select
 from fusetune.core.programs.bounds import type_bounds
 from fusetune.core.programs.values import Value
@@ -58,6 +60,17 @@ def _extremum(*, largest: bool) -> Combiner:
     )
 
 
+def _rescaled(a: Tuple, b: Tuple) -> Tuple:
+    """Of (level, sum), which stands for sum × exp(level). Levels are finite."""
+    level = apply("maximum", a[0], b[0])
+    sums = (apply("multiply", s, apply("exp", apply("subtract", own, level))) for own, s in (a, b))
+    return [level, apply("add", *sums)]
+
+
+def _no_sum(terms: Tuple) -> Tuple:
+    return [number(np.finfo(terms[0].dtype).min, terms[0].dtype), number(0, terms[1].dtype)]
+
+
 COMBINERS = {
     "sum": _plain(partial(apply, "add"), lambda x: number(0, x.dtype)),
     "prod": _plain(partial(apply, "multiply"), lambda x: number(1, x.dtype)),
@@ -67,6 +80,7 @@ COMBINERS = {
     "peak": _plain(lambda a, b: select(apply("less", a, b), b, a), partial(_end, lowest=True)),
     "argmax": _extremum(largest=True),
     "argmin": _extremum(largest=False),
+    "rescaled": Combiner(_no_sum, _rescaled, _rescaled),
 }
 
 

@@ -152,7 +152,7 @@ def cost(value: Value) -> float:
 
 
 _OTHER_COSTS = {"select": 1, "cast": 1, "sum": 1, "prod": 1, "peak": 1, "max": 2, "min": 2}
-_OTHER_COSTS |= {"argmax": 3, "argmin": 3}
+_OTHER_COSTS |= {"argmax": 3, "argmin": 3, "rescaled": 40}
 
 
 def computed(stage: Stage) -> Iterator[Value]:

@@ -25,7 +25,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 SPATIAL, REDUCED, SCANNED = AXIS_KINDS = "spatial", "reduced", "scanned"
-REDUCTIONS = ("sum", "prod", "max", "min", "peak", "argmax", "argmin", "fold")
+REDUCTIONS = ("sum", "prod", "max", "min", "peak", "argmax", "argmin", "rescaled", "fold")
 INDEX = "int64"
 
 Whole = Any

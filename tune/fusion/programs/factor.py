@@ -8,7 +8,7 @@ Only factors move. No product of sums is ever multiplied out, since its digits c
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
 
 from fusetune.core.programs.arithmetic import apply, linear, load, store
@@ -20,11 +20,27 @@ from fusetune.core.programs.values import REDUCED, SPATIAL, Value, axis
 _LEAST_GAIN = 1.4
 _SHORTEST_SUM = 8
 
-_product = partial(reduce, partial(apply, "multiply"))
+product_of = partial(reduce, partial(apply, "multiply"))
 
 
-def _factors(value: Value) -> list[Value]:
-    return [f for each in value.args for f in _factors(each)] if value.op == "multiply" else [value]
+def factors_of(value: Value, inverting: Callable[[Value], bool] = lambda _: False) -> list[Value]:
+    """A divisor for which `inverting` holds becomes a factor too."""
+    if value.op == "divide" and inverting(value.args[1]):
+        return [*factors_of(value.args[0], inverting), apply("divide", 1, value.args[1])]
+    if value.op != "multiply":
+        return [value]
+    return [factor for each in value.args for factor in factors_of(each, inverting)]
+
+
+def stored_flat(
+    value: Value, kept: Sequence[Value], inner: Sequence[Value], buffer: int
+) -> tuple[Stage, Value]:
+    """Return a stage that stores a part of another one's DAG, and the load that stands for it."""
+    place = linear((each, points(kept[n + 1 :])) for n, each in enumerate(kept))
+    spatial = {each: axis(SPATIAL, *each.detail) for each in kept if each.op == REDUCED}
+    stage = Stage((), (store(buffer, value, [place]),))
+    stage = stage.over([*(spatial.get(each, each) for each in kept), *inner], spatial)
+    return tidied(stage), load(buffer, value.dtype, [place])
 
 
 def _work(axes: Sequence[Value], factors: Sequence[Value]) -> int:
@@ -35,7 +51,7 @@ def factored(stage: Stage, numbers: Iterator[int]) -> list[Stage]:
     """The new stages' temporaries take their `numbers` from here."""
     if [each.op for each in stage.reductions] != ["sum"] or len(stage.inner) < 2:
         return [stage]
-    factors, options = _factors(stage.reductions[0].args[0]), {}
+    factors, options = factors_of(stage.reductions[0].args[0]), {}
     for first in stage.inner:
         inner = [each for each in factors if first in each.axes]
         outer = [each for each in factors if first not in each.axes]
@@ -47,12 +63,8 @@ def factored(stage: Stage, numbers: Iterator[int]) -> list[Stage]:
     if not options or _LEAST_GAIN * min(options) > _work(stage.axes, factors):
         return [stage]
     inner, outer, used, summed = options[min(options)]
-    kept, buffer = [each for each in used if each not in summed], next(numbers)
-    place = linear((each, points(kept[n + 1 :])) for n, each in enumerate(kept))
-    (part,) = reduction("sum", _product(inner))
-    spatial = {each: axis(SPATIAL, *each.detail) for each in kept if each.op == REDUCED}
-    early = Stage((), (store(buffer, part, [place]),))
-    early = early.over([*(spatial.get(each, each) for each in kept), *summed], spatial)
-    (whole,) = reduction("sum", _product([load(buffer, part.dtype, [place]), *outer]))
+    kept = [each for each in used if each not in summed]
+    early, part = stored_flat(reduction("sum", product_of(inner))[0], kept, summed, next(numbers))
+    (whole,) = reduction("sum", product_of([part, *outer]))
     late = stage.over([a for a in stage.axes if a not in summed], {stage.reductions[0]: whole})
-    return [*factored(tidied(early), numbers), *factored(tidied(late), numbers)]
+    return [*factored(early, numbers), *factored(tidied(late), numbers)]

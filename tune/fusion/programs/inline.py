@@ -81,7 +81,7 @@ def _one_inlined(stages: Stages) -> Stages | None:
         readers = [each for each in stages if each.read & writer.written]
         if is_sink(writer, temporaries) or not _pays(writer, readers):
             continue
-        joined = {each: _inlined(writer, each, stages) for each in readers}
+        joined = {each: inlined(writer, each, stages) for each in readers}
         if all(each and len(each.values) <= _MOST_VALUES for each in joined.values()):
             return tuple(joined.get(each) or each for each in stages if each is not writer)
     return None
@@ -128,7 +128,8 @@ def _can_follow(writer: Stage, reader: Stage, loads: Sequence[Value]) -> bool:
     return is_after and is_alike and not reader.is_ordered and not writer.is_ordered
 
 
-def _inlined(writer: Stage, reader: Stage, stages: Stages) -> Stage | None:
+def inlined(writer: Stage, reader: Stage, stages: Stages = ()) -> Stage | None:
+    """A scatter among the `stages` needs the axes of whatever else writes its buffer."""
     plain = reading_plainly(reader, writer)
     if plain is None or (writer.inner and not (plain := _with_inner_axes(plain, writer))):
         return None

@@ -10,6 +10,7 @@ from itertools import count
 from fusetune.core.programs.axes import aligned, with_coordinates
 from fusetune.core.programs.stages import Stage, Stages, temporaries_of, writers
 from fusetune.fusion.ir.fused import KernelCall
+from fusetune.fusion.programs.chain import chained
 from fusetune.fusion.programs.costs import cycles
 from fusetune.fusion.programs.factor import factored
 from fusetune.fusion.programs.inline import simplified
@@ -70,5 +71,6 @@ def _joined(parts: tuple[Part, ...], free: int) -> Stages:
 
 @lru_cache(1024)
 def _with_coordinates(stages: Stages) -> Stages | None:
-    plain = aligned(stages)
-    return plain and with_coordinates(plain)
+    forms = (aligned(each) for each in (stages, chained(stages)) if each)
+    first, *others = [with_coordinates(each) for each in forms if each] or [None]
+    return min([first, *others], key=cycles) if others else first
