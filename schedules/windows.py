@@ -16,7 +16,7 @@ from fusetune.core.families.windowed import Windowed
 from fusetune.core.view import View
 from fusetune.core.workload import Workload
 from fusetune.schedules.long_sums import PRODUCT_CHAIN, ROW_CHAIN
-from fusetune.tir.statements import Expr, Index
+from fusetune.tir.statements import Expr, Index, integer, let
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,19 @@ class WindowAxis:
         low = tirx.max((start - origin + self.dilation - 1) // self.dilation, 0)
         high = tirx.min((stop - origin + self.dilation - 1) // self.dilation, self.taps)
         return low, tirx.max(high, low)
+
+
+def useful_taps(workload: Workload, first: Index, count: int, skips: Expr) -> tuple[Expr, Expr]:
+    """Return the taps of the first axis that `count` output pixels have outside the padding, or all
+    unless it `skips`. On an image of 7×7, the others are a tenth of all.
+    """
+    axis, (_, _, height, *rest) = window_axes(workload)[0], workload.output.shape
+    top, bottom = (let(each // prod(rest)) for each in (first, first + count - 1))
+    skips = tirx.And(skips, tirx.EQ(top // height, bottom // height))
+    low, high = axis.tap_range(bottom % height)[0], axis.tap_range(top % height)[1]
+    ends = zip((low, high), map(integer, (0, axis.taps)), strict=True)
+    low, high = (let(tirx.Select(skips, own, whole)) for own, whole in ends)
+    return low, high
 
 
 def window_axes(workload: Workload) -> list[WindowAxis]:

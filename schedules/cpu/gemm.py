@@ -19,6 +19,7 @@ from fusetune.core.view import Axis, View, axis_offset
 from fusetune.schedules.cpu import costs, loops
 from fusetune.schedules.cpu import register_tile as rt
 from fusetune.schedules.cpu.loops import Tensor
+from fusetune.schedules.cpu.square import Square
 from fusetune.schedules.cpu.writer import Writer
 from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
 from fusetune.tir.statements import (
@@ -300,7 +301,7 @@ class Gemm(Template[Cpu]):
         height, blocks, chunks = knobs["rows"], self._blocks(knobs), knobs["chunks"]
         width = knobs["vectors"] * lanes
         panels, tiles = ceil_div(columns, width), blocks.tiles
-        turned, line = writer.turned(lanes), width * self.arithmetic.products
+        turned, line = writer.turned(lanes, in_runs=True), width * self.arithmetic.products
         new_tile = new_tile or (lambda rows, vectors, _: rt.RegisterTile(rows, vectors, lanes))
         # Sums are kept until this chunk, and so always if they are to be turned.
         last_chunk, is_rounded = chunks if turned else chunks - 1, self.arithmetic.sums == "float32"
@@ -375,22 +376,36 @@ class Gemm(Template[Cpu]):
         columns: int,
         place: Callable[[Index, Index], Sequence[Index]],
     ) -> None:
-        """Write a block's sums in vectors along the rows, and the few rows at its ends as usual."""
-        (plain, turned), (first, end), lanes = writers, rows, self.device.lanes
-        low = let(loops.smaller((first + lanes - 1) // lanes * lanes, end))
-        vectors = let((end - low) // lanes)
-        by_column, strip = Tensor(sums.buffer, sums.view.permute([1, 0])), _STRIP_ROWS // lanes
-        with serial((vectors + strip - 1) // strip) as number:
-            stop = let(loops.smaller((number + 1) * strip, vectors))
-            with serial(columns) as column, serial(number * strip, stop) as vector:
-                row = let(low + vector * lanes)
-                *outer, along, across = place(row, column)
-                values = by_column.load([column, row - first], lanes)
-                turned.write([*outer, across, along], values, lanes)
-        with serial(first, end - vectors * lanes) as number:
-            row = let(tirx.Select(number < low, number, number + vectors * lanes))
-            for column, count in loops.tiles(columns, lanes):
-                plain.write(place(row, column), sums.load([row - first, column], count), count)
+        """Write a block's sums in vectors along the rows, and as usual what fills no vector."""
+        (plain, turned), first, lanes = writers, rows[0], self.device.lanes
+        strip = _STRIP_ROWS // lanes
+        for low, start, end in _runs(*rows, turned.outputs[0].grain, lanes):
+            vectors = let((end - low) // lanes)
+            with serial(ceil_div(vectors, strip)) as number:
+                stop = let(loops.smaller((number + 1) * strip, vectors))
+                for left, count in loops.tiles(columns, lanes):
+                    with serial(number * strip, stop) as vector:
+                        row, square = let(low + vector * lanes), Square(lanes, self.arithmetic.sums)
+                        with unrolled(lanes) as own:
+                            square.put(own, sums.load([row - first + own, left], count))
+                        square.transpose()
+                        with serial(count) as column:
+                            *outer, along, across = place(row, left + column)
+                            turned.write([*outer, across, along], square.get(column), lanes)
+            with serial(start, end - vectors * lanes) as number:
+                row = let(tirx.Select(number < low, number, number + vectors * lanes))
+                for left, count in loops.tiles(columns, lanes):
+                    plain.write(place(row, left), sums.load([row - first, left], count), count)
+
+
+def _runs(first: Index, end: Index, grain: int, lanes: int) -> Iterator[tuple[Index, Index, Index]]:
+    """Cut rows where no vector may cross. Give each part's first vector, its start and its end."""
+    if grain == lanes:
+        yield let(loops.smaller(ceil_div(first, lanes) * lanes, end)), first, end
+        return
+    with serial(first // grain, ceil_div(end, grain)) as run:
+        start = let(tirx.max(run * grain, first))
+        yield start, start, let(loops.smaller((run + 1) * grain, end))
 
 
 def _item_bytes(operand: Operand) -> int:

@@ -11,19 +11,19 @@ from fusetune.tir.vectors import converted
 
 
 class Square:
-    """As many vectors of float32 as each has lanes. What is not `put` is zero."""
+    """As many vectors as each has lanes. What is not `put` is zero."""
 
-    def __init__(self, lanes: int) -> None:
-        self._lanes, self._cells = lanes, registers(lanes * lanes)
+    def __init__(self, lanes: int, dtype: str = "float32") -> None:
+        self._lanes, self._dtype, self._cells = lanes, dtype, registers(lanes * lanes, dtype)
         with unrolled(lanes) as row:
-            self.put(row, loops.splat(0.0, lanes))
+            self.put(row, loops.splat(tirx.const(0, dtype), lanes))
 
     def get(self, row: Index) -> Expr:
         return loops.load(self._cells, row * self._lanes, self._lanes)
 
     def put(self, row: Index, vector: Expr) -> None:
         lanes = vector.ty.dtype.lanes
-        loops.store(self._cells, row * self._lanes, converted(vector, "float32"), lanes)
+        loops.store(self._cells, row * self._lanes, converted(vector, self._dtype), lanes)
 
     def transpose(self) -> None:
         """Swap the two off-diagonal quarters of each block, for blocks of every size."""

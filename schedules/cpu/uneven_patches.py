@@ -137,20 +137,19 @@ class UnevenPatches:
         """One in the padding moves to the image's edge, unless a window could miss the image."""
         places = [2, self._plan.m - 1] if self._plan.m > 3 else [2]
         pixels = [patch.pixel(y, x) for y, x in product(places, places)]
-        if max(map(max, patch.padding)) > 2:
+        if any(max(each.before, each.after) > 2 for each in patch.axes[-2:]):
             return pixels
-        lengths = patch.image.view.shape[1:3]
+        lengths = patch.image.view.shape[-3:-1]
         return [
             [loops.smaller(index, length - 1) for index, length in zip(each, lengths, strict=True)]
             for each in pixels
         ]
 
     def _energy(self, patch: Patch, pixel: Sequence[Index]) -> Expr:
-        energy, image = loops.filled(0.0, self._lanes), patch.image
+        energy = loops.filled(0.0, self._lanes)
         with when(patch.holds(pixel)):
             for channel, lanes in loops.tiles(self._plan.channels, self._lanes):
-                value = let(image.load([patch.number, *pixel, channel], lanes))
-                self.add_energy(energy, [value], channel)
+                self.add_energy(energy, [patch.read(pixel, channel, lanes)], channel)
         return loops.load(energy, 0, self._lanes)
 
     def _spoiled(self, patch: Patch) -> tuple[Expr, Expr]:

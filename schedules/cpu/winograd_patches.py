@@ -9,7 +9,8 @@ from fusetune.schedules.cpu import loops
 from fusetune.schedules.cpu import register_tile as rt
 from fusetune.schedules.cpu.cook_toom import Matrix
 from fusetune.schedules.cpu.loops import LINE, Tensor
-from fusetune.tir.statements import Expr, Index, ceil_div, let, registers, serial
+from fusetune.schedules.windows import WindowAxis
+from fusetune.tir.statements import Expr, Index, ceil_div, let, registers, serial, unravel
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class Plan:
 
     m: int
     side: int
-    grid: tuple[int, int, int]
+    grid: tuple[int, ...]
     patches: int
     bundles: int
     """The convolution's own groups. Each has its share of the `channels`, and so many `filters`."""
@@ -67,27 +68,33 @@ class Plan:
 
 @dataclass(frozen=True)
 class Patch:
-    """The input of one patch, in an `image` with its channels last and `padding` around it."""
+    """The input of one patch, in an `image` with its channels last.
+
+    A volume's slices count as images, and the slices under the window as more channels.
+    """
 
     image: Tensor
-    padding: Sequence[tuple[int, int]]
-    number: Index
+    axes: Sequence[WindowAxis]
+    number: Sequence[Index]
+    """Of its image, and of its slice of the result."""
     origin: Sequence[Index]
     """Its first output pixel."""
 
     def pixel(self, y: Index, x: Index) -> list[Index]:
-        places = zip(self.origin, (y, x), self.padding, strict=True)
-        return [first + own - before for first, own, (before, _) in places]
+        return list(map(WindowAxis.point, self.axes[-2:], self.origin, (y, x)))
 
     def holds(self, pixel: Sequence[Index]) -> Expr:
-        return loops.within(pixel, self.image.view.shape[1:3])
+        return loops.within(pixel, self.image.view.shape[-1 - len(pixel) : -1])
 
     def read(self, pixel: Sequence[Index], channel: Index, lanes: int) -> Expr:
-        value = self.image.load([self.number, *pixel, channel], lanes)
+        if len(self.axes) == 3:
+            tap, channel = unravel(channel, [self.axes[0].taps, self.image.view.shape[-1]])
+            pixel = [self.axes[0].point(self.number[1], tap), *pixel]
+        value = self.image.load([self.number[0], *pixel, channel], lanes)
         return let(loops.either(self.holds(pixel), value, 0, lanes))
 
     def output(self, y: Index, x: Index) -> list[Index]:
-        return [self.number, self.origin[0] + y, self.origin[1] + x]
+        return [*self.number, self.origin[0] + y, self.origin[1] + x]
 
 
 def transform(

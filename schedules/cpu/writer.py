@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from math import gcd
 
 import numpy as np
 from tvm import tirx
@@ -31,14 +32,21 @@ IN_SOFTMAX = replace(FUNCTIONS, exp=functions.FUNCTIONS["decay"])
 class Writer(Writing[Tensor]):
     tensor = Tensor
 
-    def turned(self, lanes: int) -> Writer | None:
-        """Return the writer with its last two axes swapped, if only then its vectors are plain."""
+    def turned(self, lanes: int, *, in_runs: bool = False) -> Writer | None:
+        """Return the writer with its last two axes swapped, if only then its vectors are plain.
+
+        `in_runs` promises that none will cross a multiple of its tensors' grain, as an image's end.
+        """
         if self.pairs:
             return None
         rank = len(self.outputs[0].view.axes)
         order = [*range(rank - 2), rank - 1, rank - 2]
+        rows = (each.view.axes[-2] for each in (*self.extras, *self.outputs))
+        runs = [axis[-1][0] for axis in rows if len(axis) > 1]
+        run = gcd(*runs) if all(isinstance(each, int) for each in runs) else 0
+        grain = run if in_runs and run > lanes and run % lanes else lanes
         extras, outputs = (
-            tuple(Tensor(each.buffer, each.view.permute(order), lanes) for each in tensors)
+            tuple(Tensor(each.buffer, each.view.permute(order), grain) for each in tensors)
             for tensors in (self.extras, self.outputs)
         )
         is_better = outputs[0].has_plain_vectors and not self.outputs[0].has_plain_vectors

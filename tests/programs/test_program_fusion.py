@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 from networks import Function, assert_close, build_and_check, fused, in_float64
@@ -138,3 +139,33 @@ def test_explain_says_why_each_two_kernels_stay_apart(tmp_path, capsys):
     reasons = [each["reason"] for each in data["refused"] if each["fusion"] == "programs"]
     assert len(reasons) == len(data["kernels"]) - 1
     assert "an output of the model" in reasons[0] and "order is no part of a program" in reasons[1]
+
+
+def weighted(x, v):
+    return (x.softmax(-1) * v).sum(-1)
+
+
+CHAINS = {
+    "logsumexp": lambda x, v: (x + v).logsumexp(-1),
+    "weighted": weighted,
+    "columns": lambda x, v: (x.T * v[:, None]).logsumexp(0),
+}
+
+
+@pytest.mark.parametrize("case", CHAINS)
+def test_a_long_row_is_read_once_for_its_maximum_and_its_sums(case):
+    network, x, v = Function(CHAINS[case]), 9 * torch.randn(7, 1 << 20), torch.rand(1 << 20) + 1
+    (call,) = fused(network, x, v, programs=True).calls
+    assert "rescaled" in {each.op for each in call.workload.family.program()[-1].reductions}
+    x[1], x[2], x[3, :-5] = torch.linspace(900, 901, 1 << 20), -torch.inf, -torch.inf
+    x[4, 777], x[5, 777], x[6] = torch.inf, torch.nan, -1e38
+    (expected,) = in_float64(network, [x, v])
+    actual = fusetune.build(network, (x, v))(x, v).numpy()
+    np.testing.assert_allclose(actual, expected, 2e-6)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_product_that_is_computed_twice_is_rounded_alike(dtype):
+    network = Function(lambda x, v: x * v - (x * v).amax(1, keepdim=True))
+    inputs = 1e20 * torch.randn(7, 643, dtype=dtype), torch.rand(643, dtype=dtype)
+    assert torch.equal(fusetune.build(network, inputs)(*inputs), network(*inputs))

@@ -165,3 +165,17 @@ def test_a_newer_format_and_a_missing_instruction_set_are_refused(module, monkey
     monkeypatch.setattr(manifest, "FORMAT", 0)
     with pytest.raises(FusetuneError, match="upgrade fusetune"):
         fusetune.load("model.so")
+
+
+def test_a_torch_tensor_counts_by_its_values_however_it_keeps_them():
+    module, x = fusetune.build(nn.Tanh().eval(), torch.randn(6, 6)), torch.randn(6, 6)
+    shifted = torch.randn(37)[1:].view(6, 6)
+    for each in (x, x.T, shifted, x[:1].expand(6, 6), x.clone().requires_grad_(), nn.Parameter(x)):
+        with torch.device("meta"):
+            actual = module(each)
+        assert_close(actual.numpy(), each.detach().double().tanh().numpy())
+    for each in (x.to("meta"), x.to_sparse(), torch._neg_view(x)):
+        with pytest.raises(FusetuneError, match="is not a CPU array"):
+            module(each)
+    with pytest.raises(FusetuneError, match="has dtype float64"):
+        module(x.double())

@@ -68,6 +68,8 @@ CASES = {
     "stem": (lambda: nn.Conv2d(3, 8, 3, 2, 1).eval(), [(2, 3, 70, 301)]),
     "conv1d": (lambda: nn.Conv1d(5, 18, 4, 3, 2).eval(), [(2, 5, 41)]),
     "conv3d": (lambda: layer(nn.Conv3d(3, 7, 2, padding=1)), [(1, 4, 5, 3, 3)]),
+    "conv3x3x3": (lambda: nn.Conv3d(32, 19, 3, (2, 1, 1), 2).eval(), [(2, 32, 4, 5, 19)]),
+    "conv-wide-border": (lambda: nn.Conv2d(21, 18, (4, 2), 1, 3).eval(), [(3, 21, 3, 17)]),
     "conv-variable-weights": (lambda: Function(f.conv2d), [(1, 6, 8, 7), (19, 6, 3, 3)]),
     "depthwise": (lambda: layer(nn.Conv2d(43, 43, 3, 2, 2, 2, groups=43)), [(2, 9, 12, 43)]),
     "depthwise-wide": (

@@ -93,3 +93,13 @@ def test_so_does_one_in_an_image_of_any_size(monkeypatch):
     for height in 2, 23:
         for x in spoiled_images((1, height, 13, 16), rng):
             check(conv, lambda x: module(x.numpy()), x)
+
+
+@pytest.mark.parametrize("value", [torch.inf, 1e9])
+def test_so_does_one_in_a_volume(value, monkeypatch):
+    monkeypatch.setitem(TEMPLATES, "cpu", [t for t in TEMPLATES["cpu"] if t.name != "cpu.conv"])
+    conv, x = nn.Conv3d(32, 16, 3, padding=(2, 1, 1)).eval(), torch.randn(1, 32, 4, 13, 17)
+    module = fusetune.build(conv, x)
+    x[0, 20, 2, 5, 7] = value
+    (expected,) = in_float64(conv, [x])
+    np.testing.assert_allclose(module(x.numpy()), expected, 1e-3, 1e-3)

@@ -83,7 +83,7 @@ def to_torch(array: Array) -> Any:
     torch = sys.modules["torch"]
     if _is_bfloat16(array):
         return torch.from_dlpack(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_dlpack(array)
+    return torch.from_numpy(array)
 
 
 def aligned_empty(shape: Sequence[int], dtype: DTypeLike) -> Array:

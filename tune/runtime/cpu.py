@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 import threading
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from math import prod
 from typing import Any, BinaryIO
@@ -19,7 +21,7 @@ from fusetune.core.signature import TensorSpec
 from fusetune.formats.manifest import Manifest, Variant
 from fusetune.runtime.cpu_machine import MachineExecutor
 from fusetune.runtime.cpu_state import CpuState
-from fusetune.runtime.inputs import lendable
+from fusetune.runtime.inputs import are_plain_tensors, lendable
 from fusetune.runtime.library import launcher_function, open_library
 from fusetune.runtime.threads import use_threads
 
@@ -27,6 +29,8 @@ _LARGEST_COPIED_BYTES = 1 << 15
 """Up to here, the launcher copies an output more quickly than NumPy aligns one."""
 _LEAST_KEPT_BYTES, _MOST_SLACK = 1 << 20, 8
 """Smaller outputs come from malloc's own pages. None holds over 8 times the memory it needs."""
+_LEAST_KEPT_TENSOR = 1 << 22
+"""torch aligns its own memory, so it is the quicker way for longer."""
 
 _loading = threading.RLock()
 
@@ -71,6 +75,13 @@ class _Output:
         weakref.finalize(owner, self._keep, block).atexit = False
         return owner.reshape(spec.shape)
 
+    def tensor(self, spec: TensorSpec) -> Any:
+        torch = sys.modules["torch"]
+        dtype = getattr(torch, spec.dtype)
+        if prod(spec.shape) * dtype.itemsize < _LEAST_KEPT_TENSOR:
+            return torch.empty(spec.shape, dtype=dtype, device="cpu")
+        return torch.from_numpy(self.new(spec))
+
     def _keep(self, block: Array) -> None:
         if all(len(each) < len(block) for each in list(self._spare)):
             self._spare.append(block)
@@ -83,6 +94,7 @@ class _LauncherExecutor:
         self._library, self._manifest, self._threads = library, manifest, threads
         self._session = _Session(library)
         self._outputs = defaultdict[int, _Output](_Output)
+        self._lends_tensors = not manifest.state and all(map(_is_plain, manifest.variants))
 
     def instance(self) -> _LauncherExecutor:
         return _LauncherExecutor(self._library, self._manifest, self._threads)
@@ -116,14 +128,26 @@ class _LauncherExecutor:
         self._session.observe(hook)
 
     def run(self, number: int, variant: Variant, values: Sequence[Any]) -> list[Any]:
+        use_threads(self._threads)
+        if self._lends_tensors and are_plain_tensors(values):
+            tensors = [self._outputs[i].tensor(spec) for i, spec in enumerate(variant.results)]
+            # What the launcher refuses is converted below, or refused in better words.
+            with suppress(ValueError, IndexError, MemoryError):
+                self._session.run(number, 0, *values, *tensors)
+                return tensors
         inputs = list(map(lendable, variant.inputs, values))
         outputs = [self._outputs[i].new(spec) for i, spec in enumerate(variant.results)]
-        use_threads(self._threads)
         try:
             self._session.run(number, 0, *inputs, *outputs)
         except (IndexError, MemoryError) as error:
             raise FusetuneError(str(error)) from error
         return outputs
+
+
+def _is_plain(variant: Variant) -> bool:
+    """Python must trim outputs whose lengths vary, and tell bfloat16 from its bits."""
+    types = {stored_dtype(each.dtype) for each in (*variant.inputs, *variant.outputs)}
+    return variant.results == variant.outputs and "uint16" not in types
 
 
 class _LauncherPerThread(_LauncherExecutor, threading.local):

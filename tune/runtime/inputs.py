@@ -20,6 +20,19 @@ def is_torch(value: Any) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def are_plain_tensors(values: Sequence[Any]) -> bool:
+    """Tell whether all are torch's, with their very values in the CPU's memory."""
+    kind = getattr(sys.modules.get("torch"), "Tensor", None)
+    try:
+        for each in values:
+            if type(each) is not kind or not (each.is_cpu and each.data_ptr()) or each.is_neg():
+                return False
+    except RuntimeError:
+        # It has no storage.
+        return False
+    return bool(values)
+
+
 def flattened(specs: Sequence[TensorSpec], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Return the tensors of `specs` in order, from arguments that hold them along their paths."""
     paths = [spec.path or (spec.name,) for spec in specs]

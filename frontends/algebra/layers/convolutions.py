@@ -18,7 +18,7 @@ from fusetune.frontends.algebra.layers.folding import col2im
 from fusetune.frontends.algebra.layers.sampling import sample_grid
 from fusetune.frontends.algebra.layers.windows import Window, geometry
 from fusetune.frontends.algebra.products import matmul
-from fusetune.frontends.algebra.shapes import along, concat, flip, pad, unsqueeze
+from fusetune.frontends.algebra.shapes import along, concat, flip, pad
 from fusetune.frontends.algebra.tensor import Tensor, emit, layer_result
 
 _WHOLE = [(0, 0), (0, 0)]
@@ -142,10 +142,6 @@ def _by_phases(
             own = take(own, Tensor(p.taps), axis)
         own = own.permute([0, *(axis + 1 for axis in pairs), 2, 1, *pairs])
         own = own.reshape([-1, x.shape[1] // groups, *(w.taps for w in plain)])
-        if own.shape[2:] == (3, 3):
-            # A third axis rules out Winograd's algorithm, which spreads an infinity over its tile.
-            deep = unsqueeze(x, [2]), unsqueeze(own, [2])
-            return convolve(*deep, None, [Window(1, 1), *plain], groups).reshape(shape)
         return convolve(x, own, None, plain, groups).reshape(shape)
 
     order = [0, 1, 2 + rank, *(n for i in range(2, 2 + rank) for n in (i + rank + 1, i))]

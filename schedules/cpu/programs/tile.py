@@ -111,7 +111,11 @@ class Tile:
             args = [self._index(each, point, "int32") for each in value.args]
         else:
             args = [self.value(each, point) for each in value.args]
-        return keep(scalars.apply(value, args, FUNCTIONS))
+        result = scalars.apply(value, args, FUNCTIONS)
+        if value.op == "multiply" and value.is_float:
+            # LLVM would otherwise join it to an addition, unrounded.
+            result = tirx.call_llvm_pure_intrin(result.ty.dtype, "llvm.arithmetic.fence", result)
+        return keep(result)
 
     def _multiply_add(self, value: Value, point: Point) -> list[Expr]:
         """Only a sum's terms skip their rounding. Elsewhere, two stages must agree to the bit."""

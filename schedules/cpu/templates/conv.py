@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from math import prod
 
+from tvm import tirx
 from tvm.tirx import PrimFunc
 
 from fusetune.core import families
@@ -12,11 +13,14 @@ from fusetune.core.view import View, axis_offset
 from fusetune.core.workload import Workload
 from fusetune.schedules.cpu import loops
 from fusetune.schedules.cpu.gemm import Gemm, Rows
+from fusetune.schedules.cpu.image_copies import bordered, copy_launch, emit_copy
 from fusetune.schedules.cpu.loops import Tensor
+from fusetune.schedules.cpu.register_tile import RegisterTile
 from fusetune.schedules.cpu.writer import Writer
+from fusetune.schedules.long_sums import PRODUCT_CHAIN
 from fusetune.schedules.matrices import as_pixels, channels_last, filter_matrices, patches
 from fusetune.schedules.template import Knobs, Launch
-from fusetune.schedules.windows import WindowAxis, is_depthwise, window_axes
+from fusetune.schedules.windows import WindowAxis, is_depthwise, useful_taps, window_axes
 from fusetune.tir.statements import (
     Buffer,
     Index,
@@ -24,7 +28,6 @@ from fusetune.tir.statements import (
     ceil_div,
     define,
     let,
-    parallel,
     parameter,
     serial,
     unravel,
@@ -69,11 +72,7 @@ class DirectConv(Gemm):
     @cached_property
     def _image(self) -> View:
         """The [N, spatial..., C] map of what the product reads."""
-        view = self._source
-        if not self._padded:
-            return view
-        borders = [0, *map(sum, self._padding), 0]
-        return View.dense([n + border for n, border in zip(view.shape, borders, strict=True)])
+        return bordered(self._source, self._padding) if self._padded else self._source
 
     @cached_property
     def left(self) -> View:
@@ -155,8 +154,20 @@ class DirectConv(Gemm):
         starts = [start + row * depth + chunk * length for row in range(count)]
         return copy, starts, ((length, 1),)
 
+    def _skips_border(self, knobs: Knobs) -> bool:
+        """Tell whether a tile leaves out the lines of its windows that lie in the padding."""
+        (first, *others), depth = self._axes, self.left.axes[2]
+        is_outermost = bool(others) and len(depth) > 1 and depth[0][0] == first.taps
+        is_short = knobs["chunks"] == 1 and self.size[2] <= PRODUCT_CHAIN
+        return is_outermost and is_short and first.before > 1 and self._copies_image(knobs)
+
+    def _new_tile(self, rows: int, vectors: int, at: tuple[Index, Index, Index]) -> RegisterTile:
+        sums = RegisterTile(rows, vectors, self.device.lanes)
+        sums.needed = useful_taps(self.workload, at[1], rows, tirx.const(True, "bool"))
+        return sums
+
     def launches(self, knobs: Knobs) -> list[Launch]:
-        padding = [Launch(self._image.shape[:-2])] if self._copies_image(knobs) else []
+        padding = [copy_launch(self._image)] if self._copies_image(knobs) else []
         return [*padding, *super().launches(knobs)]
 
     def emit(self, knobs: Knobs) -> PrimFunc:
@@ -167,23 +178,11 @@ class DirectConv(Gemm):
             grain = lanes if groups == 1 or filters % lanes == 0 else filters
             writer = Writer.declare(workload, as_pixels, grain)
             if self._copies_image(knobs):
-                image = self._emit_padding(Tensor(image, self._source))
+                image = emit_copy(Tensor(image, self._source), self._padding, lanes).buffer
             packed = self.emit_panels(knobs, right)
+            new_tile = self._new_tile if self._skips_border(knobs) else None
             self.emit_product(
-                knobs, image, packed, writer, lambda g, pixel, f: [pixel, g * filters + f]
+                knobs, image, packed, writer, lambda g, pixel, f: [pixel, g * filters + f], new_tile
             )
 
         return define(body)
-
-    def _emit_padding(self, source: Tensor) -> Buffer:
-        *outer, width, channels = self._image.shape
-        target = Tensor(parameter(prod(self._image.shape)), self._image)
-        before = [0, *(pair[0] for pair in self._padding)]
-        with parallel(*outer) as line, serial(width) as column:
-            pixel = [*line, column]
-            inner = [index - shift for index, shift in zip(pixel, before, strict=True)]
-            inside = let(loops.within(inner, source.view.shape[:-1]))
-            for channel, count in loops.tiles(channels, self.device.lanes):
-                value = loops.either(inside, source.load([*inner, channel], count), 0.0, count)
-                target.store([*pixel, channel], value, count)
-        return target.buffer

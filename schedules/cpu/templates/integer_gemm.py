@@ -25,7 +25,7 @@ from fusetune.schedules.cpu.integer_tile import WORD, IntegerTile, pack_words
 from fusetune.schedules.cpu.loops import Tensor
 from fusetune.schedules.cpu.writer import Writer
 from fusetune.schedules.template import Knobs, Launch, Space
-from fusetune.schedules.windows import is_depthwise, window_axes
+from fusetune.schedules.windows import is_depthwise, useful_taps, window_axes
 from fusetune.tir.statements import (
     Buffer,
     Expr,
@@ -33,7 +33,6 @@ from fusetune.tir.statements import (
     branches,
     ceil_div,
     define,
-    integer,
     let,
     parallel,
     parameter,
@@ -281,24 +280,13 @@ class IntegerConv(IntegerGemm):
         return matrices.filter_matrices(self.workload)
 
     def _needed(self, first_row: Index, rows: int, zero: Expr) -> tuple[Index, Index] | None:
-        """A tile at the top or the bottom of an image skips the taps that meet only the border, if
-        that holds zeros. On an image of 7×7, those are a tenth of all.
-        """
+        """A tile skips the taps that meet only the border, if that holds zeros."""
         axis, depth = window_axes(self.workload)[0], self.left.axes[2]
         if len(depth) < 2 or depth[0][0] != axis.taps or not (axis.before or axis.after):
             return None
         if axis.taps == 1 or (len(self._conv.padding) == 1 and not self._has_whole_words):
             return None
-        _, _, height, *rest = self.workload.output.shape
-        top, bottom = (let(row // prod(rest)) for row in (first_row, first_row + rows - 1))
-        is_plain = tirx.And(
-            tirx.EQ(zero.astype("int32"), 0), tirx.EQ(top // height, bottom // height)
-        )
-        low, high = axis.tap_range(bottom % height)[0], axis.tap_range(top % height)[1]
-        whole = map(integer, (0, axis.taps))
-        return let(tirx.Select(is_plain, low, next(whole))), let(
-            tirx.Select(is_plain, high, next(whole))
-        )
+        return useful_taps(self.workload, first_row, rows, tirx.EQ(zero.astype("int32"), 0))
 
     def _declare_writer(self) -> Writer:
         (groups, _, _, filters), lanes = self.size, self.device.lanes

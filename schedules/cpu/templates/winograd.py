@@ -13,16 +13,19 @@ from tvm.tirx import PrimFunc
 
 from fusetune.core import families
 from fusetune.core.device import Cpu
+from fusetune.core.view import View
 from fusetune.core.workload import Workload
 from fusetune.schedules.cpu import costs, loops
 from fusetune.schedules.cpu import register_tile as rt
 from fusetune.schedules.cpu.cook_toom import transforms
+from fusetune.schedules.cpu.image_copies import copy_launch, emit_copy, is_transposed
 from fusetune.schedules.cpu.loops import Tensor
 from fusetune.schedules.cpu.uneven_patches import UnevenPatches, Write, gains_of
 from fusetune.schedules.cpu.winograd_patches import Patch, Plan, transform
 from fusetune.schedules.cpu.writer import Writer
 from fusetune.schedules.matrices import channels_last
 from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
+from fusetune.schedules.windows import window_axes
 from fusetune.tir.statements import (
     Buffer,
     Expr,
@@ -61,6 +64,7 @@ class Winograd(Template[Cpu]):
             transform the products back, and write them through the epilogue
             compute directly what a much louder pixel of its patch would spoil
 
+    A volume is convolved slice by slice, with the slices under the window as more channels.
     Small images with many channels are shared out by groups, so that each weight is read once.
     Each group then repeats the input transform, which costs less than passing it between cores.
     """
@@ -72,12 +76,14 @@ class Winograd(Template[Cpu]):
     @classmethod
     def accepts(cls, workload: Workload, device: Cpu) -> bool:
         filters, conv = workload.operands[1], workload.attributes(families.Conv)
+        has_whole_slices = conv.groups == 1 and filters.shape[1] % device.lanes == 0
         return (
             filters.constant
             and filters.dtype == "float32"
-            and filters.shape[2:] == (3, 3)
+            and filters.shape[2:][-2:] == (3, 3)
+            and (len(filters.shape) == 4 or has_whole_slices)
             and min(filters.shape[0] // conv.groups, filters.shape[1]) >= _FEWEST_CHANNELS
-            and {*conv.strides, *conv.dilation} == {1}
+            and {*conv.strides[-2:], *conv.dilation[-2:]} == {1}
         )
 
     def added_bytes(self, knobs: Knobs) -> int:
@@ -90,13 +96,14 @@ class Winograd(Template[Cpu]):
     def _bundles(self) -> int:
         return self.workload.attributes(families.Conv).groups
 
-    def _grid(self, m: int) -> tuple[int, int, int]:
-        images, _, height, width = self.workload.output.shape
-        return images, ceil_div(height, m), ceil_div(width, m)
+    def _grid(self, m: int) -> tuple[int, ...]:
+        *images, height, width, _ = channels_last(self.workload.output.view).shape
+        return *images, ceil_div(height, m), ceil_div(width, m)
 
     def _plan(self, knobs: Knobs) -> Plan:
         """A tile is `rows` patches by `vectors` vectors of filters, and a panel is that wide."""
         channels, filters = self.workload.operands[0].shape[1], self.workload.output.shape[1]
+        channels *= prod(self.workload.operands[1].shape[2:-2])
         filters //= self._bundles
         m, height, width = knobs["m"], knobs["rows"], knobs["vectors"] * self.device.lanes
         grid = self._grid(m)
@@ -124,9 +131,9 @@ class Winograd(Template[Cpu]):
 
     def define_space(self) -> Space:
         """A patch has `m`×`m` results. Tiles are cut into `blocks`, and panels into `groups`."""
-        images, filters, height, width = self.workload.output.shape
+        _, filters, *_, height, width = self.workload.output.shape
         threads, filters = self.device.threads, filters // self._bundles
-        most = images * ceil_div(height, 2) * ceil_div(width, 2)
+        most = prod(self._grid(2))
 
         def rule(knobs: Knobs) -> bool:
             plan = self._plan(knobs)
@@ -208,7 +215,7 @@ class Winograd(Template[Cpu]):
         if position != 1:
             return buffer
         plan, matrix = self.tuned._plan(knobs), transforms(knobs["m"], 3)[1]
-        filters = self.workload.operands[1].view.gather(buffer)
+        filters = np.moveaxis(self.workload.operands[1].view.gather(buffer), 1, -3)
         taps = filters.reshape(plan.bundles, plan.filters, plan.depth, 9).transpose(0, 3, 2, 1)
         panels = rt.pack_panels(taps, plan.width).swapaxes(1, 2).reshape(plan.panels, 9, -1)
         both_axes = np.kron(matrix, matrix)
@@ -218,24 +225,35 @@ class Winograd(Template[Cpu]):
     def packing(self, knobs: Knobs) -> Hashable:
         return self.name, knobs["m"], knobs["vectors"]
 
+    @property
+    def _source(self) -> View:
+        return channels_last(self.workload.operands[0].view)
+
+    @property
+    def _copies_image(self) -> bool:
+        return is_transposed(self._source, self.device.lanes)
+
     def launches(self, knobs: Knobs) -> list[Launch]:
-        return [Launch((knobs["blocks"], knobs["groups"]))]
+        copies = [copy_launch(self._source)] if self._copies_image else []
+        return [*copies, Launch((knobs["blocks"], knobs["groups"]))]
 
     def emit(self, knobs: Knobs) -> PrimFunc:
         """Write the class's nest. `patches` and `products` each have a plane for each point."""
         plan, operand, lanes = self._plan(knobs), self.workload.operands[0], self.device.lanes
 
         def body() -> None:
-            image = Tensor(parameter(operand.size), channels_last(operand.view))
+            image = Tensor(parameter(operand.size), self._source)
             weights = parameter(plan.transformed_size + plan.channels)
             is_even = plan.bundles == 1 or plan.filters % lanes == 0
             writer = Writer.declare(self.workload, channels_last, lanes if is_even else 1)
+            if self._copies_image:
+                image = emit_copy(image, [(0, 0)] * (len(operand.shape) - 2), lanes)
 
             with parallel(plan.blocks.count, plan.groups) as (block, group):
                 patches = loops.workspace(plan.points * plan.input_plane)
                 products = loops.workspace(plan.points * plan.product_plane)
                 tiles = plan.blocks.span(block)
-                uneven = UnevenPatches(plan, weights, self.workload.output.shape[2:], lanes)
+                uneven = UnevenPatches(plan, weights, self.workload.output.shape[-2:], lanes)
                 for patch, slot in self._patches(plan, image, tiles):
                     self._read_patch(plan, patch, slot, patches, uneven)
                 with serial(*loops.share(group, plan.groups, plan.panels)) as panel:
@@ -255,10 +273,10 @@ class Winograd(Template[Cpu]):
         self, plan: Plan, image: Tensor, tiles: tuple[Index, Index]
     ) -> Iterator[tuple[Patch, Index]]:
         """Loop over the patches of a block's tiles, giving each with its number in the block."""
-        first, padding = tiles[0] * plan.height, self.workload.attributes(families.Conv).padding
+        first, axes = tiles[0] * plan.height, window_axes(self.workload)
         with serial(first, loops.smaller(tiles[1] * plan.height, plan.patches)) as patch:
-            number, *place = unravel(patch, plan.grid)
-            yield Patch(image, padding, number, [each * plan.m for each in place]), patch - first
+            *number, y, x = unravel(patch, plan.grid)
+            yield Patch(image, axes, number, [y * plan.m, x * plan.m]), patch - first
 
     def _read_patch(
         self, plan: Plan, patch: Patch, slot: Index, patches: Buffer, uneven: UnevenPatches

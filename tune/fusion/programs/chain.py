@@ -4,7 +4,8 @@
 
 goes through the row twice. In blocks b, each with a maximum of its own, it goes through it once:
 
-    p[b] = max of the block;  q[b] = its sum of exp(x[j] − p[b]) g[j];  s = sum of q[b] exp(p[b] − m)
+    p[b] = max of the block;  q[b] = its sum of exp(x[j] − p[b]) g[j]
+    s = sum over b of q[b] exp(p[b] − m)
 
 The last sum is a `rescaled` one, so no row is ever kept, and threads can share a single one.
 """
@@ -110,13 +111,18 @@ class _Chain:
         factors = factors_of(term, inverting=waits)
         outside = [each for each in factors if waits(each) and axes[-1] not in each.axes]
         late = [each for each in factors if waits(each) and axes[-1] in each.axes]
-        if [(each.op in ("exp", "decay"), each.args[0].op) for each in late] != [(True, "subtract")]:
+        if [(each.op in ("exp", "decay"), each.args[0].op) for each in late] != [
+            (True, "subtract")
+        ]:
             raise _NoChain
         x, shift = late[0].args[0].args
         if waits(x) or axes[-1] in shift.axes:
             raise _NoChain
         # An infinite maximum would turn its whole block into NaNs.
-        largest, peak = np.finfo(np.float32).max, self._stored(axes, x, self._first.reductions[0].op)
+        largest, peak = (
+            np.finfo(np.float32).max,
+            self._stored(axes, x, self._first.reductions[0].op),
+        )
         peak = apply("minimum", apply("maximum", peak, -largest), largest)
         weights = self._stored(axes, apply(late[0].op, apply("subtract", x, peak)))
         part = product_of([weights, *(each for each in factors if not waits(each))])

@@ -20,7 +20,9 @@ from fusetune.core.programs.values import REDUCED, SPATIAL, Value, axis
 _LEAST_GAIN = 1.4
 _SHORTEST_SUM = 8
 
-product_of = partial(reduce, partial(apply, "multiply"))
+
+def product_of(factors: Sequence[Value]) -> Value:
+    return reduce(partial(apply, "multiply"), factors)
 
 
 def factors_of(value: Value, inverting: Callable[[Value], bool] = lambda _: False) -> list[Value]:

@@ -72,5 +72,5 @@ def _joined(parts: tuple[Part, ...], free: int) -> Stages:
 @lru_cache(1024)
 def _with_coordinates(stages: Stages) -> Stages | None:
     forms = (aligned(each) for each in (stages, chained(stages)) if each)
-    first, *others = [with_coordinates(each) for each in forms if each] or [None]
-    return min([first, *others], key=cycles) if others else first
+    programs = [with_coordinates(each) for each in forms if each]
+    return min(programs, key=cycles) if programs[1:] else next(iter(programs), None)
