@@ -96,6 +96,8 @@ def test_hand_written_tir_does_not_take_floats_for_real_numbers(dtype, target):
 def test_hand_written_tir_wraps_narrow_integers(target):
     formulas = {
         "a * b": lambda a, b: a * b,
+        "a << T.uint16(3)": lambda a, b: a << np.uint16(3),
+        "~a": lambda a, b: ~a,
         'T.Cast("int32", a + T.uint16(200)) < 100': lambda a, b: a + np.uint16(200) < 100,
         'T.Cast("int32", T.Cast("int8", a)) < 0': lambda a, b: a.astype("int8") < 0,
     }

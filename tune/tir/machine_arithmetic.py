@@ -36,7 +36,9 @@ _ON_FLOATS: dict[str, Callable[..., Expr]] = {
 }
 _WRAPPING: dict[str, Callable[..., Expr]] = {
     **{name: getattr(tirx, name) for name in ("Add", "Sub", "Mul", "Div", "Mod")},
-    **{name: getattr(tirx, name) for name in ("FloorDiv", "FloorMod", "shift_left", "bitwise_not")},
+    **{name: getattr(tirx, name) for name in ("FloorDiv", "FloorMod")},
+    "LShift": tirx.shift_left,
+    "BitwiseNot": tirx.bitwise_not,
     "Cast": lambda value: value,
 }
 _NARROW = ("int8", "uint8", "int16", "uint16")
@@ -79,18 +81,13 @@ def _sealed(node: Expr, name: str, operands: Sequence[Expr]) -> Expr:
         return tvm.ir.Call(_operator(name), list(operands), ret_ty=node.ty)
 
 
-def _call(call: Expr) -> Expr:
-    name = getattr(call.op, "name", "").rpartition(".")[2]
-    return _sealed(call, name, call.args) if name in _WRAPPING else call
-
-
 def with_machine_arithmetic(module: tvm.IRModule) -> tvm.IRModule:
     """Rewrite its TIR functions. They can then be built, but no longer scheduled or saved."""
-    binary = tuple(getattr(tirx, name) for name in (*_ON_FLOATS, *_WRAPPING) if name[0].isupper())
+    binary = tuple(getattr(tirx, name) for name in (*_ON_FLOATS, *_WRAPPING))
     rules = [
         (tirx.Cast, lambda node: _sealed(node, "Cast", [node.value])),
+        (tirx.BitwiseNot, lambda node: _sealed(node, "BitwiseNot", [node.a])),
         (binary, lambda node: _sealed(node, type(node).__name__, [node.a, node.b])),
-        (tvm.ir.Call, _call),
     ]
 
     def rewritten(function: tirx.PrimFunc, *_: Any) -> tirx.PrimFunc:
