@@ -13,7 +13,7 @@ import numpy as np
 from tvm import tirx
 
 from fusetune.schedules import transcendental
-from fusetune.schedules.cpu import loops
+from fusetune.schedules.cpu import loops, rare_functions
 from fusetune.schedules.programs.plain import LIBRARY
 from fusetune.schedules.transcendental import fit, polynomial
 from fusetune.tir.statements import Expr, branches, keep, registers, serial
@@ -150,6 +150,8 @@ _FORMULAS: dict[str, dict[str, Callable[..., Expr]]] = {
         **{name: partial(_wave, name) for name in ("sin", "cos")},
         "log": partial(_log),
         "power": partial(_power),
+        "tan": lambda x: keep(_wave("sin", x)) / keep(_wave("cos", x)),
+        **rare_functions.formulas(_wide_exp, _log),
     },
     "float64": {"exp": _wide_exp, "decay": _wide_exp, "tanh": _wide_tanh, "log": _log},
 }

@@ -91,7 +91,7 @@ class RandomProgram:
         constants = [numpy_helper.from_array(x, name) for name, x in self._constants.items()]
         outputs = [onnx.ValueInfoProto(name=name) for name in self.outputs]
         graph = helper.make_graph(self._nodes, "random", inputs, outputs, constants)
-        return helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 18)])
+        return helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 19)])
 
     def draw(self, rng: np.random.Generator, n: int = 0) -> dict[str, Array]:
         inputs = {}
@@ -311,7 +311,10 @@ class RandomProgram:
         axis, widths = self._axis(x), [self._rng.randint(0, 2), self._rng.randint(1, 3)]
         pairs = [widths if each == axis else (0, 0) for each in range(len(x.shape))]
         shape = _with(x.shape, axis, x.shape[axis] + sum(widths))
-        return self._node("Pad", lambda x, *_: np.pad(x, pairs), shape, x, widths, 0.0, [axis])
+        is_long = isinstance(x.shape[axis], int) and x.shape[axis] > max(widths)
+        mode: Any = self._rng.choice(["constant", "edge", "reflect", "wrap"][: 4 if is_long else 1])
+        padded = partial(np.pad, pad_width=pairs, mode=mode)
+        return self._node("Pad", lambda x, *_: padded(x), shape, x, widths, 0.0, [axis], mode=mode)
 
     def _cast(self, x: Tensor, dtype: str) -> Tensor:
         to, own = (

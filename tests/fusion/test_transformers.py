@@ -58,5 +58,5 @@ def test_a_decoder_is_right_in_those_kernels(name, count, target):
     given = inputs()[:count]
     module = fusetune.build(network, given, target=target)
     first, second = (i for i, each in enumerate(module.kernels) if "attention" in each.ops)
-    assert second - first == len(LAYER)
+    assert second - first == len(LAYER) + 2
     assert_close(module(*given).numpy(), in_float64(network, given)[0])

@@ -49,7 +49,8 @@ def assert_within_ulps(actual, exact, ulps):
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [
-        *((name, "float32") for name in ("log", "sin", "cos", "atan")),
+        *((name, "float32") for name in ("log", "log1p", "sin", "cos", "tan", "asin", "acos")),
+        *((name, "float32") for name in ("atan", "sinh", "cosh", "asinh", "acosh", "atanh")),
         *((name, "float64") for name in ("exp", "log", "tanh", "sin")),
     ],
 )
@@ -59,11 +60,12 @@ def test_a_function_is_within_4_ulp(name, dtype, isa):
         assert_within_ulps(computed(name, isa, x), getattr(np, name)(x.astype(np.longdouble)), 4)
 
 
-def test_a_power_has_the_special_cases_of_c():
+@pytest.mark.parametrize(("name", "ulps"), [("power", 1), ("atan2", 4)])
+def test_a_function_of_two_has_the_special_cases_of_c(name, ulps):
     rng = np.random.default_rng(0)
     x, y = (each.ravel() for each in np.meshgrid(EDGES, EDGES))
     x = np.concatenate([x, rng.standard_normal(4000) * 9]).astype("float32")
     y = np.concatenate([y, (rng.standard_normal(4000) * 9).round(1)]).astype("float32")
     with np.errstate(all="ignore"):
-        exact = np.power(x.astype("float64"), y)
-        assert_within_ulps(computed("power", host.instruction_sets()[0], x, y), exact, 1)
+        exact = getattr(np, name)(x.astype("float64"), y)
+        assert_within_ulps(computed(name, host.instruction_sets()[0], x, y), exact, ulps)

@@ -169,3 +169,40 @@ def test_a_product_that_is_computed_twice_is_rounded_alike(dtype):
     network = Function(lambda x, v: x * v - (x * v).amax(1, keepdim=True))
     inputs = 1e20 * torch.randn(7, 643, dtype=dtype), torch.rand(643, dtype=dtype)
     assert torch.equal(fusetune.build(network, inputs)(*inputs), network(*inputs))
+
+
+def test_an_output_that_is_read_again_shares_its_kernel():
+    def step(p, g, m):
+        m = 0.9 * m + 0.1 * g
+        return p - m / (g.abs() + 1), m
+
+    assert len(build_and_check(Function(step), *[(300_001,)] * 3).kernels) == 1
+
+
+BORDERS = {
+    "periodic": lambda x: x.roll((1, -3), (0, 1)) - x.roll(40, 1),
+    "mirrored": lambda x: f.pad(x[None], (5, 21, 1, 2), "reflect").square(),
+    "clamped": lambda x: f.pad(x[None], (20, 2, 0, 3), "replicate").square(),
+}
+
+
+@pytest.mark.parametrize("case", BORDERS)
+def test_a_border_that_repeats_the_inside_needs_no_table(case):
+    (call,) = fused(Function(BORDERS[case]), torch.randn(37, 150), programs=True).calls
+    assert len(call.inputs) == 1
+    build_and_check(Function(BORDERS[case]), (37, 150))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32])
+def test_searches_and_running_extremes_are_programs(dtype):
+    def network(x, wanted):
+        found = (torch.searchsorted(x.sort().values, wanted, right=each) for each in (True, False))
+        return *found, *x.cummax(1), *x.cummin(0)
+
+    x, wanted = (4 * torch.randn(2, 19, 70)).round().to(dtype)
+    module = fusetune.build(Function(network), (x, wanted))
+    assert {each.template for each in module.kernels} == {"cpu.order", "cpu.program"}
+    if dtype.is_floating_point:
+        x[3, 5] = wanted[4, 6] = torch.nan
+    for actual, expected in zip(module(x, wanted), network(x, wanted), strict=True):
+        np.testing.assert_array_equal(actual, expected)

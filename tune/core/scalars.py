@@ -41,7 +41,6 @@ def _divide(a: Value, b: Value) -> Value:
 
 LIBRARY_COST = 400
 """That of a function which has no formula for vectors, and is called for each lane."""
-_LIBRARY = ("tan", "sinh", "cosh", "asin", "acos", "atan", "asinh", "acosh", "atanh", "atan2")
 
 PRIMITIVES: dict[str, Primitive] = {
     **{name: Primitive(getattr(np, name)) for name in ("add", "subtract", "multiply", "negative")},
@@ -71,7 +70,9 @@ PRIMITIVES: dict[str, Primitive] = {
     "erf": Primitive(_erf, 45),
     "normal_cdf": Primitive(lambda x: 0.5 + 0.5 * _erf(x * math.sqrt(0.5)), 24),
     "power": Primitive(np.power, 120),
-    **{name: Primitive(getattr(np, name), LIBRARY_COST) for name in (*_LIBRARY, "log1p")},
+    **{name: Primitive(getattr(np, name), 45) for name in ("asin", "acos", "atan", "atan2")},
+    **{name: Primitive(getattr(np, name), 100) for name in ("tan", "sinh", "cosh", "log1p")},
+    **{name: Primitive(getattr(np, name), 130) for name in ("asinh", "acosh", "atanh")},
 }
 """Besides these, a program has `select`, `cast` and `reinterpret`. `decay` is a softmax's
 exponential, of what is at most 0."""

@@ -43,7 +43,7 @@ def search_sorted(rows: Tensor, values: Tensor, *, right: bool) -> Tensor:
     return places.reshape(values.shape).relabelled(values.live)
 
 
-def _running_extreme(x: Any, *, length: int, largest: bool) -> Any:
+def _running_extreme(x: Any, *, length: int, largest: bool, places: bool) -> Any:
     size = formula(x.shape[0])
 
     def write(source: Vector, result: Vector) -> None:
@@ -54,19 +54,25 @@ def _running_extreme(x: Any, *, length: int, largest: bool) -> Any:
                 wins = new >= old if largest else new <= old
                 wins = tirx.Or(wins, tirx.isnan(new)) if "float" in str(x.dtype) else wins
                 best.value = tirx.Select(wins, i, best.value)
-                result[row * length + i] = best.value
+                result[row * length + i] = (
+                    best.value if places else source[row * length + best.value]
+                )
 
-    return loops.by_statements(write, [x], [(size, "int64")])
+    return loops.by_statements(write, [x], [(size, "int64" if places else str(x.dtype))])
 
 
-def where_extreme_so_far(x: Tensor, *, largest: bool) -> Tensor:
-    """Return the last place of the extreme among each element and those before it, or of a NaN."""
+def extreme_so_far(x: Tensor, *, largest: bool) -> list[Tensor]:
+    """Return the extreme among each element and those before it, or a NaN, and its last place."""
     if not x.size:
-        return x.astype("int64")
-    flat, length = x.astype("int32" if x.dtype == "bool" else x.dtype).reshape([-1]), x.shape[-1]
-    places = emit_kernel("running_extreme", _running_extreme, flat, length=length, largest=largest)
-    places.below = length
-    return places.reshape(x.shape)
+        return [x, x.astype("int64")]
+    flat = x.astype("int32" if x.dtype == "bool" else x.dtype).reshape([-1])
+    attrs: dict[str, Any] = {"length": x.shape[-1], "largest": largest}
+    values, places = (
+        emit_kernel("running_extreme", _running_extreme, flat, **attrs, places=each)
+        for each in (False, True)
+    )
+    places.below = x.shape[-1]
+    return [values.astype(x.dtype).reshape(x.shape), places.reshape(x.shape)]
 
 
 def _running_log_sum_exp(x: Any, *, length: int) -> Any:

@@ -83,9 +83,8 @@ def _mode(x: Tensor, dim: int = -1, keepdim: bool = False, *, node: Node) -> lis
 
 
 def _extreme_so_far(largest: bool, x: Tensor, dim: int) -> list[Tensor]:
-    rows = _rows(x, dim)
-    places = searches.where_extreme_so_far(rows, largest=largest)
-    return [each.move(-1, dim).reshape(x.shape) for each in (_picked(rows, places), places)]
+    found = searches.extreme_so_far(_rows(x, dim), largest=largest)
+    return [each.move(-1, dim).reshape(x.shape) for each in found]
 
 
 def _log_sum_exp_so_far(x: Tensor, dim: int) -> Tensor:

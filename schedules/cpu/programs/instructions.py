@@ -126,6 +126,10 @@ def _add_access(
     if own is Way.TRANSPOSED:
         mix.turned[kind] += 1
         mix.code[kind] += 4
+    elif own is Way.MOSTLY_PLAIN:
+        moves[kind] += 2 * width
+        mix.arithmetic[kind] += 6
+        mix.code[kind] += lanes / 2
     elif own is Way.LANES:
         moves[kind] += lanes
         mix.arithmetic[kind] += 2 * lanes

@@ -27,6 +27,8 @@ class Way(Enum):
     STRIDED = auto()
     TRANSPOSED = auto()
     """Several vectors at once, whose elements of one lane are neighbours."""
+    MOSTLY_PLAIN = auto()
+    """Except at a border that is clamped, mirrored or periodic."""
     LANES = auto()
 
 
@@ -90,6 +92,12 @@ def store(buffer: Buffer, at: Index, vector: Expr, mask: Expr | None) -> None:
         converted(vector, _stored_type(buffer)),
     )
     tir.evaluate(tirx.call_llvm_intrin("void", "llvm.masked.store", stored, address, mask))
+
+
+def any_lane(truths: Expr) -> Expr:
+    if lanes_of(truths) == 1:
+        return truths
+    return tirx.call_llvm_pure_intrin("bool", "llvm.vector.reduce.or", truths)
 
 
 def reverse(vector: Expr | None) -> Expr | None:

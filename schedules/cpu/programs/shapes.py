@@ -7,13 +7,26 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from fusetune.core.programs.arithmetic import TRUE
-from fusetune.core.programs.stages import Stage, computed, cost
+from fusetune.core.programs.stages import Stage, computed, cost, is_wrap
 from fusetune.core.programs.tiles import itemsize
-from fusetune.core.programs.values import AXIS_KINDS, REDUCED, SPATIAL, Value, Whole
+from fusetune.core.programs.values import AXIS_KINDS, REDUCED, SPATIAL, Value, Whole, in_order
+from fusetune.core.size import most
 from fusetune.schedules.cpu.programs.memory import Way, way_of
 
 Address = Callable[[Value], Value]
 """From a load or a store to its position in its buffer."""
+_AT_BORDERS = (
+    *AXIS_KINDS,
+    "number",
+    "linear",
+    "select",
+    "minimum",
+    "maximum",
+    "less",
+    "less_equal",
+    "abs",
+)
+_LONG_ROW = 64
 
 
 @dataclass(frozen=True)
@@ -58,13 +71,30 @@ def stride_of(address: Value, axis: Value | None) -> Whole | None:
     return None if is_gathered else terms.get(axis, 0)  # type: ignore[arg-type]
 
 
+@lru_cache(4096)
+def is_mostly_plain(access: Value, address: Value, along: Value) -> bool:
+    """Tell whether it loads neighbours, through a formula that changes only at some border."""
+    terms = [(each, step) for each, step in address.linear[0].items() if along in each.axes]
+    if access.op != "load" or access.condition is not TRUE or [n for _, n in terms] != [1]:
+        return False
+    parts = in_order([terms[0][0]])
+    is_even = any(
+        arg.linear[0].get(along) == 1 for each in parts for arg in each.args if each.op != "linear"
+    )
+    is_simple = all(each.op in _AT_BORDERS or is_wrap(each) for each in parts)
+    return is_even and is_simple and most(along.extent) >= _LONG_ROW
+
+
 def way(access: Value, address: Value, along: Value | None, across: Value | None) -> Way:
+    if along and is_mostly_plain(access, address, along):
+        return Way.MOSTLY_PLAIN
     is_free = access.condition is TRUE
     are_neighbours = is_free and across is not None and stride_of(address, across) == 1
     return way_of(stride_of(address, along), are_neighbours, is_load=access.op == "load")
 
 
 _WAY_COSTS = {Way.SCALAR: 0, Way.PLAIN: 0, Way.REVERSED: 1, Way.STRIDED: 3, Way.TRANSPOSED: 5}
+_WAY_COSTS[Way.MOSTLY_PLAIN] = 6
 
 
 def plain_shape(

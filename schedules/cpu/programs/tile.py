@@ -16,16 +16,26 @@ from tvm import tirx
 
 from fusetune.core.programs.arithmetic import TRUE
 from fusetune.core.programs.bounds import bounds, fits
-from fusetune.core.programs.stages import is_affine
+from fusetune.core.programs.stages import is_affine, is_wrap
 from fusetune.core.programs.values import AXIS_KINDS, INDEX, REDUCTIONS, Value, in_order
 from fusetune.core.scalars import PRIMITIVES
 from fusetune.schedules.cpu import loops
 from fusetune.schedules.cpu.functions import FUNCTIONS, has_formula
 from fusetune.schedules.cpu.programs import memory
 from fusetune.schedules.cpu.programs.memory import Piece, Way
-from fusetune.schedules.cpu.programs.shapes import Address, way
+from fusetune.schedules.cpu.programs.shapes import Address, is_mostly_plain, way
 from fusetune.schedules.programs import scalars
-from fusetune.tir.statements import Buffer, Expr, Index, integer, keep, let, when
+from fusetune.tir.statements import (
+    Buffer,
+    Expr,
+    Index,
+    branches,
+    integer,
+    keep,
+    let,
+    registers,
+    when,
+)
 from fusetune.tir.vectors import lanes_of, scalar_type, splat
 
 Point = tuple[int, int]
@@ -111,6 +121,8 @@ class Tile:
             args = [self._index(each, point, "int32") for each in value.args]
         else:
             args = [self.value(each, point) for each in value.args]
+        if is_wrap(value):
+            return _wrapped(value, *args)
         result = scalars.apply(value, args, FUNCTIONS)
         if value.op == "multiply" and value.is_float:
             # LLVM would otherwise join it to an addition, unrounded.
@@ -168,8 +180,7 @@ class Tile:
     def _index(self, index: Value, point: Point, dtype: str = INDEX, base: Index = 0) -> Expr:
         terms, result = index.linear[0], self._origin(index, point, base).astype(dtype)
         if self._along in terms:
-            step = integer(terms[self._along]).astype(dtype)
-            result = tirx.Ramp(result, step, self._pieces[point[0]].lanes)
+            result = _ramp(result, terms[self._along], self._pieces[point[0]].lanes)
         for each, step in terms.items():
             if (
                 each.op not in AXIS_KINDS
@@ -183,11 +194,11 @@ class Tile:
 
     def _way(self, access: Value, point: Point) -> tuple[Value, Way]:
         address = self._memory.address(access)
-        if any(
-            each.op not in AXIS_KINDS and self._along and self._varies(each)[0]
-            for each in address.linear[0]
-        ):
-            return address, Way.LANES
+        gathers = (each for each in address.linear[0] if each.op not in AXIS_KINDS)
+        if self._along and any(self._varies(each)[0] for each in gathers):
+            return address, Way.MOSTLY_PLAIN if is_mostly_plain(
+                access, address, self._along
+            ) else Way.LANES
         is_turned = self._rows > 1 and not self._is_carried(address)
         return address, way(access, address, self._along, self._across if is_turned else None)
 
@@ -203,7 +214,9 @@ class Tile:
     def _load(self, load: Value, point: Point) -> Expr:
         (buffer, base), (address, way) = self._memory.buffers[load.detail], self._way(load, point)
         condition = self._condition(load, point)
-        if way in (Way.SCALAR, Way.LANES):
+        if way is Way.MOSTLY_PLAIN and self._pieces[point[0]].is_whole:
+            return self._mostly_plain(buffer, base, address, point)
+        if way in (Way.SCALAR, Way.LANES, Way.MOSTLY_PLAIN):
             is_plain = condition is None and (way is Way.SCALAR or self._pieces[point[0]].is_whole)
             if is_plain and way is Way.SCALAR:
                 return keep(loops.read(buffer, self._origin(address, point, base)))
@@ -228,6 +241,20 @@ class Tile:
             return memory.load(buffer, at, piece.lanes, piece.mask(condition))
         mask = memory.reverse(piece.mask(condition))
         return memory.reverse(memory.load(buffer, at - (piece.lanes - 1), piece.lanes, mask))
+
+    def _mostly_plain(self, buffer: Buffer, base: Index, address: Value, point: Point) -> Expr:
+        """Gather only a vector that lies across a border."""
+        (term,) = (each for each in address.linear[0] if self._along in each.axes)
+        own, origin = self.value(term, point), self._origin(address, point, base)
+        lanes, first = lanes_of(own), keep(loops.part(own, 0, 1))
+        result = registers(lanes, str(buffer.ty.dtype))
+        for is_across in branches(memory.any_lane(tirx.NE(own, _ramp(first, 1, lanes)))):
+            if is_across:
+                read = loops.read(buffer, keep(tirx.Add(own, splat(origin, lanes))))
+            else:
+                read = loops.load(buffer, tirx.Add(origin, first), lanes)
+            loops.store(result, 0, read, lanes)
+        return loops.load(result, 0, lanes)
 
     def store(self, stores: Sequence[Value]) -> None:
         """All that is stored at a point is computed first, since it may read what it replaces."""
@@ -268,6 +295,27 @@ class Tile:
 def _milestones(value: Value) -> list[Value]:
     """Computing these first keeps the recursion through a long chain shallow."""
     return in_order([value], ("load", "linear", *REDUCTIONS))[_DEEPEST::_DEEPEST]
+
+
+def _ramp(first: Expr, step: Index, lanes: int) -> Expr:
+    """TIR's own would be put together lane by lane."""
+    zero, step = (integer(each).astype(scalar_type(first)) for each in (0, step))
+    return tirx.Add(splat(first, lanes), keep(tirx.Ramp(zero, step, lanes)))
+
+
+def _wrapped(value: Value, index: Expr, length: Expr) -> Expr:
+    """Divide only if some lane lies more than the `length` outside."""
+    lanes = lanes_of(index)
+    result, (zero, length) = (
+        registers(lanes, INDEX),
+        (splat(x, lanes) for x in (integer(0), length)),
+    )
+    near = keep(tirx.Select(index < length, index, tirx.Sub(index, length)))
+    near = keep(tirx.Select(index < zero, tirx.Add(index, length), near))
+    for divides in branches(memory.any_lane(tirx.Or(near < zero, near >= length))):
+        own = scalars.apply(value, [index, length], {}) if divides else near
+        loops.store(result, 0, own, lanes)
+    return loops.load(result, 0, lanes)
 
 
 def _unless(condition: Expr | None, read: Expr) -> Expr:

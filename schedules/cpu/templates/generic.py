@@ -8,10 +8,9 @@ from math import prod
 from tvm import s_tir, tirx
 from tvm.tirx import PrimFunc
 
+from fusetune.core import families
 from fusetune.core.device import Cpu
-from fusetune.core.workload import Workload
 from fusetune.schedules.cpu import costs
-from fusetune.schedules.cpu.templates.order import Order
 from fusetune.schedules.from_body import FromBody
 from fusetune.schedules.generic_blocks import (
     Block,
@@ -29,6 +28,8 @@ from fusetune.schedules.template import Estimate, Knobs, Launch, Space
 
 _THREADS_PAY_FROM = 2048
 """Iterations below which starting the threads costs more than they save."""
+_SORTING = 30
+"""A sort by scalars goes through its elements about so many times."""
 
 
 class Generic(FromBody[Cpu]):
@@ -45,10 +46,6 @@ class Generic(FromBody[Cpu]):
     name = "cpu.generic"
     revision = 1
 
-    @classmethod
-    def accepts(cls, workload: Workload, device: Cpu) -> bool:
-        return not Order.applies(workload, device)
-
     def define_space(self) -> Space:
         lanes = sorted({1, 4, self.device.lanes})
         # Several vectors in a step keep more of a look-up's rows on their way from memory.
@@ -58,6 +55,8 @@ class Generic(FromBody[Cpu]):
         inputs = (operand for operand in self.workload.inputs if not operand.constant)
         elements = sum(prod(operand.shape) for operand in (*inputs, *self.workload.outputs))
         cycles = elements * (1 + 1 / knobs["lanes"] + 1 / knobs["reduction_lanes"])
+        if self.workload.attributes(families.Generic).op == "order":
+            cycles *= _SORTING
         return Estimate(
             costs.seconds(cycles, self.device),
             {"elements": elements, "inputs": len(self.workload.inputs)},

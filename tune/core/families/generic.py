@@ -18,7 +18,8 @@ _INDEXING = ("take", "gather", "scatter", "index", "tir", "pattern")
 _DEFINITIONS: dict[str, Callable[..., Tensor]] = {
     **dict.fromkeys(["argmax", "argmin"], operators.arg_extremum),
     **dict.fromkeys(["cumsum", "cumprod"], operators.scan),
-    "scatter_lines": operators.scatter_lines,
+    **{name: getattr(operators, name) for name in ("scatter_lines", "extremes", "bisect")},
+    "running_extreme": operators.running_extreme,
 }
 
 

@@ -16,8 +16,10 @@ from functools import cached_property
 from math import prod
 
 from fusetune.core.programs.arithmetic import rewritten
+from fusetune.core.programs.bounds import bounds, is_at_most
 from fusetune.core.programs.values import (
     AXIS_KINDS,
+    INDEX,
     REDUCED,
     REDUCTIONS,
     SCANNED,
@@ -27,7 +29,7 @@ from fusetune.core.programs.values import (
     in_order,
 )
 from fusetune.core.scalars import PRIMITIVES
-from fusetune.core.size import most
+from fusetune.core.size import least, most
 
 
 @dataclass(frozen=True)
@@ -128,6 +130,15 @@ def is_affine(index: Value) -> bool:
     return all(term.op in AXIS_KINDS for term in index.linear[0])
 
 
+def is_wrap(value: Value) -> bool:
+    """Tell whether it is the remainder of an index that is seldom a whole length off its axis."""
+    if (value.op, value.dtype) != ("floor_mod", INDEX) or value.args[1].op != "number":
+        return False
+    (low, high), length = bounds(value.args[0]), value.args[1].detail
+    is_near = is_at_most(-length, low) and is_at_most(high + 1, 2 * length)
+    return least(length) > 0 and (is_near or not is_affine(value.args[0]))
+
+
 def writers(stages: Sequence[Stage]) -> dict[int, Stage]:
     """Return the first stage that writes each buffer."""
     return {buffer: stage for stage in reversed(stages) for buffer in stage.written}
@@ -147,7 +158,7 @@ def temporaries_of(stages: Sequence[Stage]) -> frozenset[int]:
 def cost(value: Value) -> float:
     """Count about how many instructions the arithmetic of `value` takes, without its arguments."""
     if value.op in PRIMITIVES:
-        return PRIMITIVES[value.op].cost
+        return 4 if is_wrap(value) else PRIMITIVES[value.op].cost
     return _OTHER_COSTS.get(value.op, 0)
 
 

@@ -18,9 +18,9 @@ from math import prod
 import numpy as np
 
 from fusetune.core.programs.arithmetic import TRUE
-from fusetune.core.programs.bounds import is_at_most, linear_bounds
+from fusetune.core.programs.bounds import bounds, is_at_most, linear_bounds
 from fusetune.core.programs.stages import Stage, Stages, is_sink, temporaries_of, writers
-from fusetune.core.programs.values import REDUCED, SPATIAL, Value, Whole
+from fusetune.core.programs.values import REDUCED, SPATIAL, Value, Whole, in_order
 from fusetune.core.size import exact_quotient, least, magnitude, most
 
 
@@ -207,15 +207,25 @@ class Tiling:
         return runs
 
 
+@lru_cache(4096)
+def _spread(term: Value) -> tuple[int, bool]:
+    """Count the values that a term can have. Tell whether it walks them, as no gather does."""
+    low, high = bounds(term)
+    return most(high - low) + 1, not any(each.op == "load" for each in in_order([term]))
+
+
 def reach(index: Value, lengths: Mapping[Value, int], gap: int = 1) -> tuple[int, int]:
     """Count the runs that an index goes through, and the length of each.
 
-    Elements that are at most `gap` apart are in one run. Where a gather goes is not known.
+    Elements that are at most `gap` apart are in one run. A gather goes anywhere within its bounds.
     """
     terms, runs, length = index.linear[0], 1, 1
     for term in reversed(terms):
-        steps = lengths.get(term) or prod(lengths.get(each, 1) for each in term.axes)
-        if term in lengths and (stride := magnitude(terms[term])) <= max(length, gap):
+        stride, steps = magnitude(terms[term]), prod(lengths.get(each, 1) for each in term.axes)
+        span, is_even = _spread(term)
+        if steps * max(gap // stride, 1) >= span and not is_even:
+            steps, is_even = span, True
+        if is_even and stride <= max(length, gap):
             length += (steps - 1) * stride
         else:
             runs *= steps

@@ -122,21 +122,7 @@ class _Fuser:
         return ratio
 
     def _together(self, early: int, late: int) -> Unit:
-        first, second = self._unit(early), self._unit(late)
-        if not set(first.inputs).isdisjoint(second.outputs):
-            raise NotAProgram("they use several parts of one concat")
-        stages = (*first.stages, *second.stages)
-        if len(stages) > _MOST_STAGES or sum(len(each.values) for each in stages) > _MOST_VALUES:
-            raise NotAProgram(f"a program has up to {_MOST_STAGES} stages, {_MOST_VALUES} values")
-        if any(each.scatters for each in first.stages):
-            raise NotAProgram("a scatter's result is complete only when its kernel ends")
-        parts = ((each.stages, each.buffers) for each in (first, second))
-        unit = joined([*first.calls, *second.calls], *parts)
-        if unit.program is None:
-            raise NotAProgram(
-                Cause.NO_MAP("no strides lead from the reader's loops to the writer's")
-            )
-        return unit
+        return _in_turn(self._unit(early), self._unit(late))
 
     def move_into_readers(self) -> None:
         for position in sorted(self._calls, reverse=True):
@@ -155,18 +141,22 @@ class _Fuser:
     def _moved(self, writer: int, readers: Sequence[int]) -> dict[int, Unit]:
         """Return the readers with the writer inside, or raise the reason against that."""
         outputs, everyone = self._calls[writer].outputs, [writer, *readers]
-        if not self._shown.isdisjoint(outputs):
+        nbytes = sum(most(self._operands[each].touched_bytes) for each in outputs)
+        is_shown = not self._shown.isdisjoint(outputs)
+        if is_shown and (nbytes < _CACHED_BYTES or readers[1:] or self._gain(writer) > 1):
             raise NotAProgram(Cause.IS_OUTPUT("the first one's result is an output of the model"))
         if any(len(self._writers[each]) > 1 for each in outputs):
             raise NotAProgram("several kernels write parts of the concat between them")
         if len(readers) > _MOST_READERS:
             raise NotAProgram(f"more than {_MOST_READERS} kernels read the first one's result")
-        nbytes = sum(most(self._operands[each].touched_bytes) for each in outputs)
         if nbytes < _CACHED_BYTES and any(self._gain(each) > 1 for each in everyone):
             raise NotAProgram("the tensor between them stays in a cache, and a template is faster")
         for reader in readers:
             self._require_plain_reads(self._unit(writer), self._unit(reader))
         units = {reader: self._together(writer, reader) for reader in readers}
+        if is_shown:
+            # The reader computes it again, and the two then share that as siblings.
+            units = {n: _in_turn(self._unit(writer), each) for n, each in units.items()}
         if not (ratio := self._ratio(units.values(), everyone)) < self._daring:
             cause = Cause.CLOSE_CALL if ratio < _DOUBT else Cause.OTHER
             raise NotAProgram(cause(f"together they would take about {ratio:.2f} times as long"))
@@ -242,6 +232,21 @@ class _Fuser:
             readers = {each for buffer in call.outputs for each in self._readers[buffer]}
             if (reason := self._reasons.get(position)) and readers:
                 yield Refusal("programs", (call.ops[-1], calls[min(readers)].ops[0]), reason)
+
+
+def _in_turn(first: Unit, second: Unit) -> Unit:
+    if not set(first.inputs).isdisjoint(second.outputs):
+        raise NotAProgram("they use several parts of one concat")
+    stages = (*first.stages, *second.stages)
+    if len(stages) > _MOST_STAGES or sum(len(each.values) for each in stages) > _MOST_VALUES:
+        raise NotAProgram(f"a program has up to {_MOST_STAGES} stages, {_MOST_VALUES} values")
+    if any(each.scatters for each in first.stages):
+        raise NotAProgram("a scatter's result is complete only when its kernel ends")
+    parts = ((each.stages, each.buffers) for each in (first, second))
+    unit = joined([*first.calls, *second.calls], *parts)
+    if unit.program is None:
+        raise NotAProgram(Cause.NO_MAP("no strides lead from the reader's loops to the writer's"))
+    return unit
 
 
 def _still_true(
