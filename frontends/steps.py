@@ -27,21 +27,19 @@ def with_allowed_steps(
     """Ask the reference, at small sizes. A step that the user gave stands."""
     lowest = {each.name: each.low for each in sizing.ranges}
     specs, at_lowest = sizing.inputs, f"at {spelled_sizes(lowest)}"
-    if reference is None or (cause := _problem(reference, sizing, specs, lowest)):
+    if reference is None or not _suit(reference, sizing, lowest):
         # Only an import tells which integers are valid.
-        if reference is None or not all(each.dtype in FLOATS for each in specs):
-            try:
-                imported = model(sizing.fixed_at(lowest))
-            except FusetuneError as error:
-                raise FusetuneError(f"{at_lowest}, {error}") from error
-            reference, specs = imported.reference, imported.inputs
-            cause = _problem(reference, sizing, specs, lowest)
-        if cause:
-            raise FusetuneError(
-                f"{reference.name} cannot run the model {at_lowest} ({cause}); start each range "
-                "at a size that the model takes, or give valid values with --inputs"
-            )
+        try:
+            imported = model(sizing.fixed_at(lowest))
+        except FusetuneError as error:
+            raise FusetuneError(f"{at_lowest}, {error}") from error
+        reference, specs = imported.reference, imported.inputs
     problem = partial(_problem, reference, sizing, specs)
+    if cause := problem(lowest):
+        raise FusetuneError(
+            f"{reference.name} cannot run the model {at_lowest} ({cause}); start each range at a "
+            "size that the model takes, or give valid values with --inputs"
+        )
 
     def stepped(given: Range) -> Range:
         span = given.high - given.low
@@ -55,6 +53,14 @@ def with_allowed_steps(
         raise refusal([given], Unproved(f"{cause}, and in any longer steps"))
 
     return tuple(each if each.step > 1 else stepped(each) for each in sizing.ranges)
+
+
+def _suit(reference: Reference, sizing: Sizing, lowest: Sizes) -> bool:
+    """Tell whether random values will do. An integer may be a valid index by chance at one size."""
+    if all(each.dtype in FLOATS for each in sizing.inputs):
+        return True
+    nearest = [lowest, *({**lowest, r.name: r.sizes[:2][-1]} for r in sizing.ranges)]
+    return not any(_problem(reference, sizing, sizing.inputs, each) for each in nearest)
 
 
 def _problem(

@@ -2,9 +2,11 @@
 
     python scripts/study.py metaschedule matmul convolution --seconds 200
     python scripts/study.py metaschedule resnet18 --seconds 1200
+    python scripts/study.py metaschedule kernels.py:distances --trials 1000
 
 MetaSchedule gets the same graph, with TVM's own fusion, batch norms folded, and its defaults
 otherwise. It ends with the first round past the limit. Both modules are then timed in turns.
+With a function in TVMScript, it has `--trials` instead, and fusetune 10 s and its usual model.
 """
 
 from __future__ import annotations
@@ -13,6 +15,7 @@ import argparse
 import importlib
 import json
 import os
+import runpy
 import sys
 import tempfile
 import time
@@ -26,7 +29,7 @@ import numpy as np
 
 from harness.turns import time_round
 
-_SHARE, _TURNS = 20, 15
+_SHARE, _TURNS, _KERNEL_BUDGET = 20, 15, "10s"
 _TRIALS_A_ROUND = 16
 """A quarter of the default, with which most of ResNet-18's kernels would get no round."""
 
@@ -37,12 +40,12 @@ def _skip_intrinsics() -> None:
     sys.modules.setdefault(name, ModuleType(name))
 
 
-def builder() -> Any:
+def builder(workers: int | None = None) -> Any:
     """Its workers cannot import this module, so they get the initializer's code."""
     _skip_intrinsics()
     importlib.import_module("cloudpickle").register_pickle_by_value(sys.modules[__name__])
     builders = importlib.import_module("tvm.s_tir.meta_schedule.builder")
-    return builders.LocalBuilder(initializer=_skip_intrinsics)
+    return builders.LocalBuilder(max_workers=workers, initializer=_skip_intrinsics)
 
 
 def _subject(name: str) -> tuple[Any, Any]:
@@ -61,18 +64,23 @@ def _subject(name: str) -> tuple[Any, Any]:
     return network, torch.randn(1, 3, 224, 224)
 
 
+def _target() -> Any:
+    import tvm
+
+    from fusetune.system.host import physical_cores
+
+    cpu = tvm.target.codegen.llvm_get_system_cpu()
+    return tvm.target.Target({"kind": "llvm", "mcpu": cpu, "num-cores": physical_cores()})
+
+
 def _metaschedule(module: Any, seconds: float, folder: str) -> tuple[Any, float, int]:
     """Return the tuned function, the seconds that the search took, and its trials."""
     import tvm
     from tvm import relax
 
-    from fusetune.system.host import physical_cores
-
     _skip_intrinsics()
     ms, passes = importlib.import_module("tvm.s_tir.meta_schedule"), relax.transform
-    cpu = tvm.target.codegen.llvm_get_system_cpu()
-    target = tvm.target.Target({"kind": "llvm", "mcpu": cpu, "num-cores": physical_cores()})
-    with target:
+    with (target := _target()):
         module = relax.get_pipeline("zero")(passes.ConvertToDataflow(1)(module))
     database, start = ms.database.MemoryDatabase(), time.monotonic()
 
@@ -130,6 +138,36 @@ def compare(name: str, seconds: float, folder: str) -> dict[str, Any]:
     }
 
 
+def compare_kernel(name: str, trials: int, folder: str) -> dict[str, Any]:
+    """The function's outputs are its last buffers."""
+    import tvm
+
+    import fusetune
+    from fusetune.core.arrays import aligned
+    from fusetune.system.host import physical_cores
+
+    _skip_intrinsics()
+    ms, (path, attribute) = importlib.import_module("tvm.s_tir.meta_schedule"), name.rsplit(":", 1)
+    function, target, start = runpy.run_path(path)[attribute], _target(), time.monotonic()
+    cores = physical_cores()
+    workers = {"builder": builder(cores), "num_tuning_cores": cores}
+    database = ms.tune_tir(function, target, folder, trials, **workers, seed=1)
+    spent = time.monotonic() - start
+    theirs = tvm.compile(ms.tir_integration.compile_tir(database, function, target).mod, target)
+    ours = fusetune.tune(function, target="cpu", budget=_KERNEL_BUDGET, log=f"{folder}/log.jsonl")
+    rng = np.random.default_rng(0)
+    arrays = [rng.standard_normal(x.shape).astype(x.dtype) for x in (*ours.inputs, *ours.outputs)]
+    tensors = list(map(tvm.runtime.tensor, arrays))
+    calls = partial(theirs, *tensors), partial(ours, *map(aligned, arrays[: len(ours.inputs)]))
+    turns = np.median([list(map(time_round, calls)) for _ in range(_TURNS)], axis=0)
+    np.testing.assert_allclose(tensors[-1].numpy(), calls[1](), rtol=1e-2, atol=1e-2)
+    return {
+        "model": name,
+        "metaschedule": {"seconds": spent, "trials": len(database), "ms": turns[0]},
+        "fusetune": {"ms": turns[1]},
+    }
+
+
 def _fusetune(network: Any, x: Any, seconds: float, folder: str) -> tuple[Any, dict[str, Any]]:
     import io
 
@@ -153,7 +191,8 @@ def _fusetune(network: Any, x: Any, seconds: float, folder: str) -> tuple[Any, d
 def main(parser: argparse.ArgumentParser) -> None:
     from fusetune.system.host import physical_cores
 
-    parser.add_argument("models", nargs="+", choices=["matmul", "convolution", "resnet18"])
+    parser.add_argument("models", nargs="+", help="matmul, convolution, resnet18 or FILE.py:NAME")
+    parser.add_argument("--trials", type=int, default=1000, help="for a function (default: 1000)")
     parser.add_argument(
         "--seconds", type=float, default=200, help="for MetaSchedule (default: 200)"
     )
@@ -162,5 +201,8 @@ def main(parser: argparse.ArgumentParser) -> None:
     os.environ["TVM_NUM_THREADS"] = str(physical_cores())
     for name in options.models:
         with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
-            result = compare(name, options.seconds, folder)
+            if ":" in name:
+                result = compare_kernel(name, options.trials, folder)
+            else:
+                result = compare(name, options.seconds, folder)
         print(json.dumps(result), flush=True)

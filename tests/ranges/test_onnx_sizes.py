@@ -217,3 +217,11 @@ def test_a_size_that_the_model_does_not_take_is_named():
     """
     with pytest.raises(fusetune.FusetuneError, match=r"n=7, .*Div at node 'Y'.* by zero"):
         fusetune.build(with_axes(lines, {"x": ["n"]}), dim={"n": "1..50"})
+
+
+def test_an_index_that_is_valid_only_by_chance_gives_a_range_no_step():
+    """A random integer is 0 or 1, and only 0 is valid here."""
+    model = parsed("Y = Gather <axis = 1> (x, i)", {"x": randn(5, 1), "i": np.int64([0])})
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "n"
+    for low in range(2, 14):
+        assert fusetune.build(model, dim=f"n={low}..{low + 12}").ranges[0].step == 1
