@@ -305,7 +305,12 @@ class RandomProgram:
             (np.add if op == "add" else np.maximum).at(result := table.copy(), places[:, 0], x)
             return result
 
-        return self._node("ScatterND", scatter, table.shape, table, places, x, reduction=op)
+        result = self._node("ScatterND", scatter, table.shape, table, places, x, reduction=op)
+        return (
+            self._map("Mul", result, sqrt(length / (length + x.shape[0])))
+            if op == "add"
+            else result
+        )
 
     def _pad(self, x: Tensor) -> Tensor:
         axis, widths = self._axis(x), [self._rng.randint(0, 2), self._rng.randint(1, 3)]

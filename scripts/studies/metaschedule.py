@@ -35,9 +35,13 @@ _TRIALS_A_ROUND = 16
 
 
 def _skip_intrinsics() -> None:
-    """Importing them takes a minute in every worker, and float32 uses none."""
-    name = "tvm.s_tir.tensor_intrin"
-    sys.modules.setdefault(name, ModuleType(name))
+    """Importing them all takes a minute in every worker. The rules for VNNI name those of x86."""
+    import tvm
+
+    if (name := "tvm.s_tir.tensor_intrin") not in sys.modules:
+        sys.modules[name] = package = ModuleType(name)
+        package.__path__ = [str(Path(tvm.__file__).parent / "s_tir" / "tensor_intrin")]
+        importlib.import_module(f"{name}.x86")
 
 
 def builder(workers: int | None = None) -> Any:
