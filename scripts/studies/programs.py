@@ -14,13 +14,14 @@ import random
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import product
 from pathlib import Path
 from statistics import geometric_mean
 
 import numpy as np
+import xgboost
 
 from fusetune.backends.cpu.backend import CpuBackend
-from fusetune.core.workload import Workload
 from fusetune.measure.measurer import Measurer
 from fusetune.measure.trials import Candidate
 from fusetune.pipeline.options import BuildOptions
@@ -34,7 +35,16 @@ from fusetune.records.record import Record, Timing
 from fusetune.schedules.cpu.templates.program import Program
 from fusetune.schedules.template import Schedule
 from fusetune.search.budget import Budget
-from fusetune.search.cost_model import CostModel, featurize, shipped_model
+from fusetune.search.cost_model import (
+    QUIET,
+    SETTINGS,
+    TREES,
+    CostModel,
+    Features,
+    Floats,
+    featurize,
+    shipped_model,
+)
 from fusetune.search.task import Task, make_tasks
 from fusetune.search.tuner import Tuner
 from fusetune.search.validity import Validator
@@ -42,7 +52,11 @@ from models.random_programs import RandomProgram
 
 LOG, MODEL = Path(__file__).with_suffix(".jsonl.gz"), SHIPPED / f"{Program.name}.ubj"
 _SHORTEST, _LONGEST = 1e-5, 1e-2
-_TRIALS = 64
+_TRIALS, _FOLDS = 64, 4
+_FORGIVEN, _OUTLIER = 0.9, 0.3
+
+Timed = tuple[Features, Floats]
+"""Some schedules of one program, and their seconds."""
 
 
 def _tasks(seeds: Iterable[int], threads: Sequence[int]) -> Iterator[Task]:
@@ -92,34 +106,44 @@ def measure(seeds: range) -> None:
         print(f"{merge([log], LOG)} records")
 
 
-def _regrets(model: CostModel, groups: Iterable[Sequence[Record]]) -> list[float]:
-    """Return the time of each workload's favourite, over that of its best."""
-    validator, found = Validator(), []
-    for records in groups:
-        timed = [(s, r.outcome) for r in records if (s := validator.schedule(r))]
-        seconds = [each.seconds if isinstance(each, Timing) else np.inf for _, each in timed]
-        predicted = model.predict([featurize([schedule for schedule, _ in timed])])
-        found.append(seconds[int(predicted.argmin())] / min(seconds))
-    return found
+def _fitted(groups: Sequence[Timed]) -> xgboost.Booster:
+    """Most of an error that all of a program's schedules share is forgiven, as it ranks none."""
+    rows = np.concatenate([table.rows for table, _ in groups])
+    errors = np.log(np.concatenate([seconds for _, seconds in groups]) / rows[:, 0])
+    owners = np.repeat(range(len(groups)), [len(seconds) for _, seconds in groups])
+
+    def slopes(predicted: Floats, _: object) -> tuple[Floats, Floats]:
+        shared = np.bincount(owners, predicted - errors) / np.bincount(owners)
+        own = predicted - errors - _FORGIVEN * shared[owners]
+        return np.clip(own, -_OUTLIER, _OUTLIER), np.ones_like(own)
+
+    settings = SETTINGS | QUIET | {"colsample_bynode": 0.3, "base_score": float(np.median(errors))}
+    return xgboost.train(settings, xgboost.DMatrix(rows, errors), TREES, obj=slopes)
+
+
+def _timed_programs() -> list[Timed]:
+    validator, groups = Validator(), defaultdict[object, list[tuple[Schedule, float]]](list)
+    for record in read_logs([LOG]):
+        if isinstance(record.outcome, Timing) and (schedule := validator.schedule(record)):
+            groups[record.workload, record.device].append((schedule, record.outcome.seconds))
+    return [
+        (featurize([schedule for schedule, _ in own]), np.array([seconds for _, seconds in own]))
+        for own in groups.values()
+    ]
 
 
 def train() -> None:
     """Also judge such a model on programs that it was not trained on."""
-    groups: dict[Workload, list[Record]] = defaultdict(list)
-    for record in read_logs([LOG]):
-        groups[record.workload].append(record)
-    folds, learnt = [list(groups.values())[n::4] for n in range(4)], []
-    for held in folds:
-        seen = (record for fold in folds if fold is not held for own in fold for record in own)
-        learnt += _regrets(CostModel(None, seen), held)
-    for name, own in (
-        ("estimate", _regrets(CostModel(None), groups.values())),
-        ("XGBoost", learnt),
-    ):
-        print(f"{name}: its favourite takes {geometric_mean(own):.3f} times the best's time")
-    booster = CostModel(None, read_logs([LOG])).trained(Program.name)
-    assert booster is not None
-    booster.save_model(MODEL)
+    groups, regrets = _timed_programs(), defaultdict[str, list[float]](list)
+    for fold in range(_FOLDS):
+        models = {"the estimate": CostModel(None), "XGBoost": CostModel(None)}
+        seen = [each for number, each in enumerate(groups) if number % _FOLDS != fold]
+        models["XGBoost"].adopt(Program.name, _fitted(seen))
+        for (name, model), (table, seconds) in product(models.items(), groups[fold::_FOLDS]):
+            regrets[name].append(seconds[model.predict([table]).argmin()] / seconds.min())
+    for name, own in regrets.items():
+        print(f"the favourite of {name} takes {geometric_mean(own):.3f} times the best's time")
+    _fitted(groups).save_model(MODEL)
 
 
 def _searched(measurer: Measurer, task: Task) -> list[Record]:

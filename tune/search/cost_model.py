@@ -27,11 +27,11 @@ _MOST_WORKLOADS = 200
 _GROWTH = 1.3
 """A model is trained again once it has this many times the records."""
 _FOREIGN_WEIGHT = 0.3
-_TREES = 60
+TREES = 60
 # One thread: it is as fast at this size, and leaves none spinning while a kernel is timed.
 QUIET = {"nthread": 1, "verbosity": 0}
 # Small leaves are damped: times are noisy, and a prior that has learnt the noise misleads a search.
-_SETTINGS = {"max_depth": 7, "eta": 0.15, "max_bin": 64, "reg_lambda": 30, "min_child_weight": 20}
+SETTINGS = {"max_depth": 7, "eta": 0.15, "max_bin": 64, "reg_lambda": 30, "min_child_weight": 20}
 
 
 @dataclass(frozen=True)
@@ -89,11 +89,8 @@ class CostModel:
         if isinstance(record.outcome, Timing):
             self._records[record.template].append(record)
 
-    def trained(self, template: str) -> xgboost.Booster | None:
-        return self._train(self._records[template])
-
     def adopt(self, template: str, booster: xgboost.Booster) -> None:
-        """Take what `trained` gave, where the records would be too slow to read in each build."""
+        """Take a trained model, whose records would be too slow to read in each build."""
         self._boosters[template] = len(self._records[template]), booster
 
     def catch_up(self) -> None:
@@ -146,7 +143,7 @@ class CostModel:
             errors[origins == source] += level - np.median(errors[origins == source])
         weights = np.where((origins == "") | ("" not in sources), 1, _FOREIGN_WEIGHT)
         data = xgboost.DMatrix(table.rows, errors, weight=weights, nthread=1)
-        return xgboost.train(_SETTINGS | QUIET | {"base_score": level}, data, _TREES)
+        return xgboost.train(SETTINGS | QUIET | {"base_score": level}, data, TREES)
 
     def _sample(self, records: Sequence[Record]) -> list[Record]:
         """Take turns among the workloads, those of this device first.

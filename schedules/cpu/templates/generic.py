@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from math import prod
+from math import log2, prod
 
 from tvm import s_tir, tirx
 from tvm.tirx import PrimFunc
 
 from fusetune.core import families
 from fusetune.core.device import Cpu
+from fusetune.core.size import most
 from fusetune.schedules.cpu import costs
 from fusetune.schedules.from_body import FromBody
 from fusetune.schedules.generic_blocks import (
@@ -28,8 +29,8 @@ from fusetune.schedules.template import Estimate, Knobs, Launch, Space
 
 _THREADS_PAY_FROM = 2048
 """Iterations below which starting the threads costs more than they save."""
-_SORTING = 30
-"""A sort by scalars goes through its elements about so many times."""
+_MERGE_CYCLES = 6
+"""For an element, in each pass of a sort."""
 
 
 class Generic(FromBody[Cpu]):
@@ -55,8 +56,8 @@ class Generic(FromBody[Cpu]):
         inputs = (operand for operand in self.workload.inputs if not operand.constant)
         elements = sum(prod(operand.shape) for operand in (*inputs, *self.workload.outputs))
         cycles = elements * (1 + 1 / knobs["lanes"] + 1 / knobs["reduction_lanes"])
-        if self.workload.attributes(families.Generic).op == "order":
-            cycles *= _SORTING
+        if (family := self.workload.attributes(families.Generic)).op == "order":
+            cycles *= _MERGE_CYCLES * log2(2 * most(family.details["attrs"]["length"]))
         return Estimate(
             costs.seconds(cycles, self.device),
             {"elements": elements, "inputs": len(self.workload.inputs)},
