@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from math import log2, prod
 
 from fusetune.core.device import Cpu
@@ -22,6 +23,18 @@ class _Footprint:
     """The bytes of the first cache that it takes up, where its rows fall into the same sets."""
     run: int
     """The bytes that lie together."""
+
+
+@lru_cache(1 << 14)
+def _footprint(address: Value, size: int, *lengths: int) -> _Footprint:
+    """`lengths` are those of the box, on the axes of the address."""
+    box = dict(zip(address.axes, lengths, strict=True))
+    runs, length = reach(address, box, LINE // size)
+    nbytes = max(length * size, LINE if runs > 1 else 0)
+    terms = address.linear[0].items()
+    strides = (magnitude(step) * size for term, step in terms if box.get(term, 1) > 1)
+    apart = min((n & -n for n in strides if n > nbytes), default=0)
+    return _Footprint(runs * nbytes, runs * max(nbytes, min(apart, _PAGE)), length * size)
 
 
 @dataclass(frozen=True)
@@ -58,13 +71,8 @@ class Traffic:
         """How much of each buffer an earlier stage of the tile has touched."""
 
     def _footprint(self, access: Value, box: Mapping[Value, int]) -> _Footprint:
-        address, size = self._plan.address(access), itemsize(access)
-        runs, length = reach(address, box, LINE // size)
-        nbytes = max(length * size, LINE if runs > 1 else 0)
-        terms = address.linear[0].items()
-        strides = (magnitude(step) * size for term, step in terms if box.get(term, 1) > 1)
-        apart = min((n & -n for n in strides if n > nbytes), default=0)
-        return _Footprint(runs * nbytes, runs * max(nbytes, min(apart, _PAGE)), length * size)
+        address = self._plan.address(access)
+        return _footprint(address, itemsize(access), *[box.get(a, 1) for a in address.axes])
 
     def _brought(self, step: Step, capacity: float, crowds: bool) -> list[tuple[float, int]]:
         """Widen the register tile loop by loop. What a turn touches serves the next, if it fits."""

@@ -241,6 +241,7 @@ def touched_bytes(access: Value, lengths: Mapping[Value, int]) -> int:
     return itemsize(access) * min(prod(boxes), prod(lengths[each] for each in access.axes))
 
 
+@lru_cache(4096)
 def distinct_accesses(stage: Stage) -> list[Value]:
     """Of the accesses that differ only by a constant, as a stencil's do, return one."""
     shapes = {
