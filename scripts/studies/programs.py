@@ -2,7 +2,7 @@
 
     study.py programs measure --seeds 0 300     adds trials to programs.jsonl.gz, beside this file
     study.py programs train                     trains the shipped model from that log
-    study.py programs search --seeds 1000 1010  compares ways to spend 64 trials
+    study.py programs search --seeds 1000 1200  compares ways to spend 64 trials
 
 Train again after any change to the estimate of `cpu.program`, or to its features.
 """
@@ -153,17 +153,22 @@ def _searched(measurer: Measurer, task: Task) -> list[Record]:
     return records
 
 
-def search(seeds: range, many: int) -> None:
-    """Each way's winner is timed again, in turns with the best of `many` further trials."""
+def search(seeds: range, many: int, count: int) -> None:
+    """Each way's winner is timed again, beside the best of the estimate's `many` favourites.
+
+    Programs with fewer schedules than that are passed over.
+    """
     shares: dict[str, list[float]] = defaultdict(list)
     with Measurer() as measurer:
         for task in _tasks(seeds, [1]):
             rng = random.Random(0)
-            near = _plausible(task, _drawn(task, rng, 8 * many, 60), 2)
+            near = _drawn(task, rng, 4 * many, 60)
             ranked = sorted(
                 [*task.schedules, *near], key=lambda s: s.template.estimate(s.knobs).seconds
             )
             ranked = list({each.key: each for each in ranked}.values())
+            if len(ranked) < many:
+                continue
             favourite = int(shipped_model().predict(task.features).argmin())
             ways = {
                 "no trial, by the estimate": _measured(measurer, task, ranked[:1]),
@@ -171,13 +176,17 @@ def search(seeds: range, many: int) -> None:
                 "random draws": _measured(measurer, task, _drawn(task, rng, _TRIALS, 200)),
                 "the estimate's favourites": _measured(measurer, task, ranked[:_TRIALS]),
                 "the search": _searched(measurer, task),
-                "many more": _measured(measurer, task, rng.sample(ranked, min(many, len(ranked)))),
+                "many more": _measured(measurer, task, ranked[:many]),
             }
             winners = [task.best(RecordIndex(each))[0][0] for each in ways.values()]
             trials = measurer.confirm([Candidate(task.function, each) for each in winners])
             seconds = [getattr(each.outcome, "seconds", np.inf) for each in trials]
             for name, own in zip(ways, seconds, strict=True):
                 shares[name].append(min(seconds) / own)
+            own_shares = " ".join(f"{each[-1]:.2f}" for each in shares.values())
+            print(f"{task.name}: {own_shares}", flush=True)
+            if len(shares["the search"]) == count:
+                break
     for name, found in shares.items():
         print(f"{name:28}{geometric_mean(found):.3f} of the best speed, on {len(found)} programs")
 
@@ -186,10 +195,11 @@ def main(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("job", choices=["measure", "train", "search"])
     parser.add_argument("--seeds", nargs=2, type=int, default=[0, 300], metavar=("FIRST", "END"))
     parser.add_argument("--many", type=int, default=2000, help="trials that stand for the best")
+    parser.add_argument("--count", type=int, default=10, help="of programs to search")
     options = parser.parse_args()
     if options.job == "train":
         train()
     elif options.job == "measure":
         measure(range(*options.seeds))
     else:
-        search(range(*options.seeds), options.many)
+        search(range(*options.seeds), options.many, options.count)

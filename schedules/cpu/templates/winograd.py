@@ -97,8 +97,8 @@ class Winograd(Template[Cpu]):
         return self.workload.attributes(families.Conv).groups
 
     def _grid(self, m: int) -> tuple[int, ...]:
-        *images, height, width, _ = channels_last(self.workload.output.view).shape
-        return *images, ceil_div(height, m), ceil_div(width, m)
+        images, _, *slices, height, width = self.workload.output.shape
+        return images, *slices, ceil_div(height, m), ceil_div(width, m)
 
     def _plan(self, knobs: Knobs) -> Plan:
         """A tile is `rows` patches by `vectors` vectors of filters, and a panel is that wide."""
