@@ -14,7 +14,7 @@ from typing import Any
 
 from fusetune.core.errors import FusetuneError, summarize
 
-_OLDER_SPELLING = re.compile(
+_OLDER_SPELLING = (
     r"'tir' from 'tvm|'tvm(\.script)?' has no attribute 'tir'|named 'tvm(\.script)?\.tir\b"
     r"|script' has no attribute 'block|does not support statement s_tir\.SBlock"
 )
@@ -23,6 +23,13 @@ _TODAYS_SPELLING = (
     "`tvm.tir`, `@T.prim_func(s_tir=True)`, `T.sblock` for `T.block`, and `T.sblock_alloc_buffer` "
     "for a function's `T.alloc_buffer`"
 )
+_ADVICE = {
+    _OLDER_SPELLING: _TODAYS_SPELLING,
+    r"or pow\(\): '(Add|Sub|Mul|Div|Var|Call|Cast|TensorLoad)'": ". Write `T.pow(x, 2.0)`",
+    r"(?s)buffer \w+ is used at .*block\.(reads|writes)": (
+        " Inside a block, name a value as in `step: T.let = x[i] - y[i]`"
+    ),
+}
 
 
 def load_attribute(source: str, name: str) -> Any:
@@ -34,7 +41,7 @@ def load_attribute(source: str, name: str) -> Any:
         with _searching(path.absolute().parent if is_file else Path.cwd()):
             module = _run_file(path) if is_file else importlib.import_module(source)
     except (Exception, SystemExit) as error:
-        advice = _TODAYS_SPELLING if _OLDER_SPELLING.search(str(error)) else ""
+        advice = next((text for sign, text in _ADVICE.items() if re.search(sign, str(error))), "")
         raise FusetuneError(f"importing {source} failed with {summarize(error)}{advice}") from error
     try:
         return operator.attrgetter(name)(module)

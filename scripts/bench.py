@@ -274,6 +274,8 @@ def main() -> None:
     if options.list:
         print("\n".join(f"{run.name} in {run.precision}" for run in runs))
         return
+    if options.log and not options.no_tune:
+        Path(options.log).touch()  # --before builds from it, ahead of the search that starts it.
     for run in runs:
         try:
             with tempfile.TemporaryDirectory() as folder:

@@ -7,7 +7,9 @@ could not run one after another.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from itertools import permutations
 from typing import Any
 
@@ -20,6 +22,7 @@ from fusetune.frontends.algebra.products import arranged
 from fusetune.frontends.algebra.reductions import identity, reduce
 from fusetune.frontends.algebra.tensor import Tensor, derived, emit, emit_several
 from fusetune.frontends.algebra.trace import CURRENT
+from fusetune.frontends.tvmscript.gathers import check_gathers
 from fusetune.frontends.tvmscript.nests import BINARY, REDUCERS, Nest
 from fusetune.frontends.tvmscript.statements import (
     Expr,
@@ -51,18 +54,33 @@ def apply_function(function: tirx.PrimFunc, inputs: Sequence[Tensor]) -> list[Te
     _check(function, outputs)
     trace = CURRENT.get()
     bindings, requirements = dict(trace.bindings), list(trace.requirements)
+    given, program = dict(zip(function.params, inputs, strict=False)), []
     try:
-        buffers, program = dict(zip(function.params, inputs, strict=False)), stores(function)
+        buffers, program = dict(given), stores(function)
         _check_order(program)
         for store in program:
+            check_gathers(Nest(store, buffers))
             buffers[store.buffer] = _stored(Nest(store, buffers))
         return [buffers[each] for each in outputs]
     except OpaqueError:
         trace.bindings, trace.requirements = bindings, requirements
+    _check_indices(program, given)
     callee = trace.builder.add_func(_in_blocks(function).without_attr("global_symbol"), "tir")
     types = [tensor_type(list(map(fixed, e.ty.shape)), e.ty.dtype) for e in outputs]
     call = relax.call_tir(callee, [each.expr for each in inputs], types)
     return emit_several(call) if len(outputs) > 1 else [emit(call)]
+
+
+def _check_indices(program: Sequence[Store], inputs: Mapping[Expr, Tensor]) -> None:
+    """Loops that run as written are checked as far as their indices follow from the inputs."""
+    if not any(loads(list(e.indices)) for s in program for e in (s, *loads(s.value))):
+        return
+    known, counts = dict(inputs), Counter(each.buffer for each in program)
+    for store in (each for each in program if not each.is_first):
+        check_gathers(nest := Nest(store, known))
+        if counts[store.buffer] == 1 and store.private.get(store.buffer) == tuple(store.loops):
+            with suppress(OpaqueError):
+                known[store.buffer] = _stored(nest)
 
 
 def _in_blocks(function: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -110,8 +128,10 @@ def _check(function: tirx.PrimFunc, outputs: Sequence[Expr]) -> None:
 
 def _check_order(program: Sequence[Store]) -> None:
     """Stores in one loop are run one after the other. That is the same only if each iteration of
-    that loop has its own elements of what they both touch.
+    that loop has its own elements of what they both touch. A name is never worth a tensor.
     """
+    if any(each.is_name for each in program):
+        raise OpaqueError
     for position, store in enumerate(program):
         beside = {e.buffer for e in program[:position] if e.loops.keys() & store.loops.keys()}
         reads = {load.source for load in loads(store.value)} - {store.buffer}
@@ -156,10 +176,7 @@ def _stored(nest: Nest) -> Tensor:
         return arranged((value.broadcast(sizes), range(len(sizes))), *groups, rest).reshape(shape)
 
     if not summed:
-        try:
-            return laid_out(nest.value(store.value))
-        except OpaqueError:
-            return laid_out(nest.as_written(store.value))
+        return laid_out(nest.computed(store.value))
     total = store.value
     if type(total) not in _REDUCTIONS or len(own) != 1 or store.buffer not in nest.buffers:
         raise OpaqueError

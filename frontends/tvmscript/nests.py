@@ -30,7 +30,7 @@ from fusetune.frontends.algebra.trace import CURRENT
 from fusetune.frontends.tvmscript.indices import Affine, Index, Listed
 from fusetune.frontends.tvmscript.statements import Expr, OpaqueError, Store, loads, variables
 from fusetune.operators.kernels import call_function
-from fusetune.tir.search import branches_of, callee_of
+from fusetune.tir.search import branches_of, callee_of, operands_of
 from fusetune.tir.sizes import formula, is_of_sizes, sizes_in, variable
 
 
@@ -113,6 +113,13 @@ class Nest:
             return function(*map(self.value, expr.args))
         raise OpaqueError
 
+    def computed(self, expr: Expr) -> Tensor:
+        """Return its `value`, or a kernel of its own where operators do not express it."""
+        try:
+            return self.value(expr)
+        except OpaqueError:
+            return self.as_written(expr)
+
     def _sides(self, condition: Expr) -> list[Nest]:
         """Return the nest in each branch."""
         if loads(condition):
@@ -177,10 +184,8 @@ class Nest:
             for nest, each in zip([self, *self._sides(branches[0])], branches, strict=True):
                 nest._require_inside(each)
             return
-        parts = (getattr(expr, name, None) for name in ("a", "b", "value"))
-        for each in (*parts, *getattr(expr, "args", ()), *getattr(expr, "indices", ())):
-            if isinstance(each, tvm.ir.Expr):
-                self._require_inside(each)
+        for each in operands_of(expr):
+            self._require_inside(each)
 
     def index(self, expr: Expr) -> Index:
         if loads(expr):

@@ -31,6 +31,7 @@ class Store:
     loops: Mapping[Expr, int] = field(default_factory=dict)
     private: Mapping[Expr, tuple[Expr, ...]] = field(default_factory=dict)
     is_first: bool = False
+    is_name: bool = False
     buffer: Expr = None
     indices: tuple[Expr, ...] = ()
     value: Expr = None
@@ -58,7 +59,10 @@ def variables(*roots: Any) -> set[Expr]:
 
 
 def stores(function: tirx.PrimFunc) -> list[Store]:
-    """Return the stores in the program's order, with indices and values in loop variables."""
+    """Return the stores in the program's order, with indices and values in loop variables.
+
+    A name for something that is read from memory becomes a private buffer of one element.
+    """
     return list(_stores(function.body, Store(), {}))
 
 
@@ -80,6 +84,11 @@ def _stores(statement: Any, at: Store, names: Mapping[Expr, Expr]) -> Iterator[S
                     at = holding([each.buffer])
                 elif isinstance(each, tirx.Bind) and not loads(each.value):
                     names = {**names, each.var: plain(each.value)}
+                elif isinstance(each, tirx.Bind):
+                    cell = tirx.decl_buffer([], each.var.ty.dtype, each.var.name)
+                    at = holding([cell])
+                    yield replace(at, is_name=True, buffer=cell, value=plain(each.value))
+                    names = {**names, each.var: cell[()]}
                 else:
                     yield from _stores(each, at, names)
         case tirx.For() if statement.step is None and fixed(statement.extent) > 0:

@@ -186,3 +186,66 @@ def kernel(A: T.Buffer((1,), "float32"), B: T.Buffer((1,), "float32")):
 """)
     with pytest.raises(FusetuneError, match=message):
         fusetune.build("model.py:kernel")
+
+
+@pytest.mark.parametrize(
+    ("body", "advice"), [("B[0] = A[0] ** 2", "T.pow"), ("x = A[0]; B[0] = x * x", "T.let")]
+)
+def test_python_that_a_script_cannot_have_gets_advice(body, advice, tmp_path):
+    (tmp_path / "model.py").write_text(f"""from tvm.script import tirx as T
+
+@T.prim_func(s_tir=True)
+def kernel(A: T.Buffer((1,), "float32"), B: T.Buffer((1,), "float32")):
+    with T.sblock("B"):
+        {body}
+""")
+    with pytest.raises(FusetuneError, match=advice):
+        fusetune.build("model.py:kernel")
+
+
+def indexing(body):
+    lines = "".join(f"    {line}\n" for line in body.strip("\n").splitlines())
+    shapes = 'X: T.Buffer((9, 5), "float32"), I: T.Buffer((9,), "int32")'
+    return script(f"@T.prim_func(s_tir=True)\ndef f({shapes}, Y: T.Buffer((9, 5))):\n{lines}")
+
+
+def scattered(x, at):
+    total = np.zeros(x.shape)
+    np.add.at(total, at, x)
+    return total
+
+
+EACH = "for i, j in T.grid(9, 5):\n    "
+CLEARED = f"{EACH}Y[i, j] = 0.0\n{EACH}"
+BLOCK = f'{EACH}with T.sblock("Y"):\n        a, b = T.axis.remap("SS", [i, j])\n        '
+INDEXING = [
+    (f"{EACH}Y[i, j] = X[I[i], j]", lambda x, at: x[at]),
+    (f"{EACH}Y[i, j] = X[8 - I[I[i]], j]", lambda x, at: x[8 - at[at]]),
+    (f"{EACH}at = I[i]\n    Y[i, j] = X[at, j]", lambda x, at: x[at]),
+    (f"{BLOCK}at: T.let = I[a]\n        Y[a, b] = X[at, b]", lambda x, at: x[at]),
+    (f"{CLEARED}for k in range(9):\n        Y[i, j] += X[I[k], j]", lambda x, at: x[at].sum(0)),
+    (f"{CLEARED}Y[I[i], j] += X[i, j]", scattered),
+    (f"{CLEARED}at = I[i]\n    Y[at, j] += X[i, j]", scattered),
+    (f"{CLEARED}at: T.let = I[i]\n    Y[at, j] += X[i, j]", scattered),
+]
+
+
+@pytest.mark.parametrize(("body", "reference"), INDEXING)
+def test_an_index_from_memory_that_leaves_its_buffer_is_an_error(body, reference):
+    module, x = fusetune.build(indexing(body), target="cpu"), randn(9, 5)
+    at = np.random.default_rng(0).integers(0, 9, 9, np.int32)
+    assert_close(module(x, at), np.broadcast_to(reference(x.astype(float), at), x.shape))
+    for at[4] in (9, -1, 2**30):
+        with pytest.raises(FusetuneError, match="must lie from 0 to 8"):
+            module(x, at)
+
+
+def test_an_index_that_the_function_passes_over_or_clamps_is_no_error():
+    skipping = f"{EACH}Y[i, j] = T.if_then_else(I[i] >= 0, X[I[i], j], T.float32(0))"
+    clamping = f"{EACH}Y[i, j] = X[T.max(T.min(I[i], 8), 0), j]"
+    skips, clamps = (fusetune.build(indexing(each), target="cpu") for each in (skipping, clamping))
+    x, at = randn(9, 5), np.arange(-3, 6, dtype=np.int32)
+    assert_close(skips(x, at), x[at] * (at >= 0)[:, None])
+    assert_close(clamps(x, at * 3), x[(at * 3).clip(0, 8)])
+    with pytest.raises(FusetuneError, match="the indices into 'X'"):
+        skips(x, at * 3)

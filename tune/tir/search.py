@@ -23,3 +23,10 @@ def branches_of(expr: Any) -> tuple[Any, Any, Any] | None:
     if isinstance(expr, tirx.Select):
         return expr.condition, expr.true_value, expr.false_value
     return tuple(expr.args) if callee_of(expr) == "if_then_else" else None
+
+
+def operands_of(expr: Any) -> list[Any]:
+    """Return the expressions right below it, with a load's indices."""
+    parts = (getattr(expr, name, None) for name in ("a", "b", "value"))
+    below = (*parts, *getattr(expr, "args", ()), *getattr(expr, "indices", ()))
+    return [each for each in below if isinstance(each, tvm.ir.Expr)]
