@@ -189,15 +189,17 @@ def kernel(A: T.Buffer((1,), "float32"), B: T.Buffer((1,), "float32")):
 
 
 @pytest.mark.parametrize(
-    ("body", "advice"), [("B[0] = A[0] ** 2", "T.pow"), ("x = A[0]; B[0] = x * x", "T.let")]
+    ("body", "advice"), [("B[v] = A[v] ** 2", "T.pow"), ("x = A[v]; B[v] = x * x", "T.let")]
 )
 def test_python_that_a_script_cannot_have_gets_advice(body, advice, tmp_path):
     (tmp_path / "model.py").write_text(f"""from tvm.script import tirx as T
 
 @T.prim_func(s_tir=True)
 def kernel(A: T.Buffer((1,), "float32"), B: T.Buffer((1,), "float32")):
-    with T.sblock("B"):
-        {body}
+    for i in range(1):
+        with T.sblock("B"):
+            v = T.axis.remap("S", [i])
+            {body}
 """)
     with pytest.raises(FusetuneError, match=advice):
         fusetune.build("model.py:kernel")
