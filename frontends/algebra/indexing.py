@@ -198,7 +198,8 @@ def _linear_index(*coordinates: Any, lengths: Sequence[int], shape: Sequence[int
         for each, length in zip(coordinates, lengths, strict=True):
             own = zip(at[len(at) - len(each.shape) :], lengths_of(each.shape), strict=True)
             index = each(*(i if size != 1 else 0 for i, size in own)).astype("int64")
-            total = total * length + tirx.floormod(index, variable(length))
+            index = tirx.Select(index < 0, index + variable(length), index)
+            total = total * length + tirx.max(tirx.min(index, variable(length) - 1), 0)
         return total
 
     return te.compute(list(map(variable, shape)), element)

@@ -373,3 +373,12 @@ def test_zeros_and_cancelling_terms_keep_nans_infinities_and_signs(target):
     odd = [[torch.full((19,), v), torch.full((1,), v)] for v in (math.nan, -math.inf, 0.0, -2.0)]
     with pytest.warns(UserWarning, match="proves little"):
         check(with_zeros, normal(19, 1), target=target, also=odd)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
+def test_a_grid_samples_inside_an_image_and_beyond_it(mode):
+    def sampled(image, grid):
+        paddings = {"zeros": False, "border": True, "reflection": False}
+        return [F.grid_sample(image, grid, mode, *each) for each in paddings.items()]
+
+    check(sampled, lambda: [torch.randn(2, 3, 9, 11), torch.randn(2, 5, 19, 2)])

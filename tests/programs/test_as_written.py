@@ -85,7 +85,7 @@ def test_a_buffer_that_is_read_first_is_an_input_and_an_output(case, target):
     source = function({"A": (12, 20), "C": (12, 18), "B": (20, 18)}, UPDATES[case])
     module = fusetune.build(source, target=target)
     assert [each.name for each in (*module.inputs, *module.outputs)] == ["A", "C", "B", "C"]
-    assert module.kernels[-1].template in ("cpu.program", "cuda.matmul")
+    assert module.kernels[-1].template in ("cpu.program", "cuda.gemm")
     a, c, b = (randn(*each.shape, seed=n) for n, each in enumerate(module.inputs))
     given = c.copy()
     assert_close(module(a, given, b), 0.5 * c + a.astype(float) @ b)

@@ -229,7 +229,9 @@ def reach(index: Value, lengths: Mapping[Value, int], gap: int = 1) -> tuple[int
             length += (steps - 1) * stride
         else:
             runs *= steps
-    return runs, length
+    # Gathers that follow the same axes, as a pixel's row and column do, make no more runs together.
+    count = prod(lengths.get(each, 1) for each in index.axes)
+    return (runs, length) if runs * length <= count * gap else (count, 1)
 
 
 def itemsize(value: Value) -> int:
