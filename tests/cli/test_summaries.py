@@ -18,6 +18,7 @@ from fusetune.records.log import read_logs
 from fusetune.records.overview import search_histories
 from fusetune.records.record import Occasion
 from fusetune.system import host
+from fusetune.tir.statements import define
 
 STORED = Path(__file__).parents[1] / "released" / "records-1.jsonl"
 
@@ -55,6 +56,15 @@ def test_only_this_processor_has_its_rates_measured_and_only_once(monkeypatch):
     assert backend_for(here).rates(3e6) == first
     other = replace(here, model="another")
     assert backend_for(other).rates() == Rates.nominal(other)
+
+
+@pytest.mark.parametrize("isa", ["avx2", "avx512", "neon"])
+def test_the_loop_that_measures_the_peak_keeps_each_sum_in_a_register(isa, monkeypatch):
+    """As one long vector, which LLVM takes apart, they gave a tenth of the peak."""
+    monkeypatch.setattr(rates, "_call", lambda own, body, _: own.compile_function(define(body)))
+    device = host.host_device(isa, 1)
+    compiled, _ = rates.peak_loop(backend_for(device))
+    assert compiled.inspect_source().count(f"phi <{device.lanes} x float>") == 12
 
 
 def test_a_latency_curve_starts_when_every_kernel_has_been_timed():

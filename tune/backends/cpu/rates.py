@@ -50,7 +50,10 @@ def measured_rates(backend: Backend[Cpu], weight_bytes: float) -> Rates:
 
 
 def peak_loop(backend: Backend[Cpu]) -> Loop:
-    """It only multiplies and adds float32, in registers."""
+    """It only multiplies and adds float32, in registers.
+
+    Each chain is copied alone. An access to all at once would keep them out of the registers.
+    """
     lanes, threads = backend.device.lanes, backend.device.threads
     size = _CHAINS * lanes
 
@@ -58,11 +61,15 @@ def peak_loop(backend: Backend[Cpu]) -> Loop:
         data = parameter(threads * size)
         with parallel(threads) as (thread,):
             sums, factor = registers(size), loops.keep(loops.load(data, thread * size, lanes))
-            loops.store(sums, 0, loops.load(data, thread * size, size), size)
+            with unrolled(_CHAINS) as chain:
+                first = loops.load(data, thread * size + chain * lanes, lanes)
+                loops.store(sums, chain * lanes, first, lanes)
             with serial(_STEPS), unrolled(_CHAINS) as chain:
                 total = loops.load(sums, chain * lanes, lanes) * factor + factor
                 loops.store(sums, chain * lanes, total, lanes)
-            loops.store(data, thread * size, loops.load(sums, 0, size) * 0.25, size)
+            with unrolled(_CHAINS) as chain:
+                last = loops.load(sums, chain * lanes, lanes)
+                loops.store(data, thread * size + chain * lanes, last * 0.125 + 0.25, lanes)
 
     return _call(backend, body, threads * size), 2 * threads * size * _STEPS
 
