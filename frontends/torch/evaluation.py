@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -23,6 +23,7 @@ from fusetune.core.signature import TensorSpec
 from fusetune.frontends.model import Compute, Model
 from fusetune.frontends.steering import Rounding, Steer
 from fusetune.frontends.torch.attributes import storage_of
+from fusetune.frontends.torch.broadcasts import in_slices
 from fusetune.frontends.torch.converters.node import constant
 from fusetune.frontends.torch.converters.quantized import kind_of, parameters
 
@@ -97,10 +98,12 @@ class _Naming(TorchFunctionMode):
             raise type(error)(f"in {getattr(func, '__name__', func)}, {error}") from error
 
 
-def settling_ties(graph: fx.Graph) -> AbstractContextManager[object]:
+@contextmanager
+def as_a_reference(graph: fx.Graph) -> Iterator[None]:
     """torch's sorts may put equal values in any order. As a reference, they have to pick ours."""
     sorts = any(word in str(node.target) for node in graph.nodes for word in ("sort", "topk"))
-    return _StableOrder() if sorts else nullcontext()  # type: ignore[no-untyped-call]
+    with _StableOrder() if sorts else nullcontext(), in_slices(graph):  # type: ignore[no-untyped-call]
+        yield
 
 
 class _StableOrder(TorchDispatchMode):  # type: ignore[no-untyped-call]
@@ -134,7 +137,7 @@ def run_in_float32(
         else weights.get(spec.target or "", getattr(spec.arg, "value", None))
         for spec in program.graph_signature.input_specs
     ]
-    with torch.no_grad(), settling_ties(program.graph):
+    with torch.no_grad(), as_a_reference(program.graph):
         results = _Widening(program.graph_module, steer).run(*values)
     nodes: Any = program.graph.output_node().args[0]
     pairs = zip(results, nodes, strict=True)

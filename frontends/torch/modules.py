@@ -32,11 +32,11 @@ from fusetune.frontends.torch.attributes import copied, left_as_it_was
 from fusetune.frontends.torch.buffers import with_own_buffers
 from fusetune.frontends.torch.carried import Carried
 from fusetune.frontends.torch.evaluation import (
+    as_a_reference,
     completed,
     evaluating,
     naming_failures,
     run_in_float32,
-    settling_ties,
     silenced,
 )
 from fusetune.frontends.torch.outputs import named_outputs
@@ -208,7 +208,7 @@ def _model(flat: _Flat, program: ExportedProgram, sizing: Sizing) -> Model:
     names = [spec.name for spec in sizing.inputs]
 
     def run(forward: Callable[..., Any], inputs: Mapping[str, Array]) -> list[Array]:
-        with left_as_it_was(flat), evaluating(flat), settling_ties(program.graph):
+        with left_as_it_was(flat), evaluating(flat), as_a_reference(program.graph):
             # An output may be a buffer, which the next call would change.
             results = naming_failures(forward, _tensors(names, inputs))
             return [from_torch(each).copy() for each in results]

@@ -29,7 +29,7 @@ from fusetune.frontends.regions import over_regions
 from fusetune.frontends.sizes import Declared, Sizing, fix_sizes
 from fusetune.frontends.torch.buffers import with_own_buffers
 from fusetune.frontends.torch.converters.node import dtype_name
-from fusetune.frontends.torch.evaluation import completed, run_in_float32, settling_ties, silenced
+from fusetune.frontends.torch.evaluation import as_a_reference, completed, run_in_float32, silenced
 from fusetune.frontends.torch.outputs import named_outputs
 from fusetune.frontends.torch.translate import decompose, input_nodes, translate
 
@@ -60,7 +60,7 @@ def import_program(program: ExportedProgram, given: Given) -> list[Model]:
         tensors = {name: to_torch(np.array(each)) for name, each in inputs.items()}
         flat = [each.value if hasattr(each, "value") else tensors[each.name] for each in arguments]
         args, kwargs = pytree.tree_unflatten(flat, structure)
-        with torch.no_grad(), settling_ties(program.graph):
+        with torch.no_grad(), as_a_reference(program.graph):
             results = pytree.tree_leaves(own(*args, **kwargs))
         return [from_torch(each).copy() for each in results if each is not None]
 
