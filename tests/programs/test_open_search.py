@@ -8,6 +8,7 @@ import torch
 from networks import Function, build_and_check, fused
 
 import fusetune
+from fusetune.backends.cpu.backend import CpuBackend
 from fusetune.fusion.programs import fuse_programs
 from fusetune.measure.cases import make_cases
 from fusetune.measure.compare import compare_kernel
@@ -75,3 +76,18 @@ def test_measurements_decide_a_doubtful_fusion(apart, tmp_path, monkeypatch):
     append_records(tmp_path / "other.jsonl", list(map(timed, records)))
     module = build_and_check(network, shape, threads=1, records="other.jsonl")
     assert [each.origin for each in module.kernels] == ["measured"] * (1 + apart)
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype", "share"),
+    [
+        (distances, torch.float32, 1.5),
+        (lambda x, y: (x[:, None] * y).amax(-1), torch.float32, 1),
+        (lambda x, y: x @ y.T, torch.float64, 0.5),
+    ],
+)
+def test_a_program_s_peak_follows_its_products_and_its_type(function, dtype, share):
+    inputs = tuple(torch.randn(2, 24, 16, dtype=dtype))
+    (kernel,) = fusetune.build(Function(function), inputs, threads=1).kernels
+    peak = CpuBackend.default_device(1).roofline[0]
+    assert kernel.peak_gflops == pytest.approx(share * peak / 1e9, rel=0.01)

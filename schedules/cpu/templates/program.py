@@ -9,6 +9,7 @@ from tvm.tirx import PrimFunc
 
 from fusetune.core import families
 from fusetune.core.device import Cpu
+from fusetune.core.programs.stages import float_operations
 from fusetune.schedules.cpu import costs, loops
 from fusetune.schedules.cpu.programs.costs import tally
 from fusetune.schedules.cpu.programs.features import features
@@ -71,8 +72,19 @@ class Program(Template[Cpu]):
         return Estimate(cycles * costs.SECONDS_PER_CYCLE, features(plans[0], own, self.device))
 
     def peak_flops(self, knobs: Knobs) -> float:
-        """Some processors have two units that only add, beside the two that multiply and add."""
-        return 1.5 * super().peak_flops(knobs)
+        return self._peak_share * super().peak_flops(knobs)
+
+    @cached_property
+    def _peak_share(self) -> float:
+        """Some processors have two units that only add, beside the two that multiply and add.
+
+        The peak is four operations a cycle. So this counts cycles, with two vectors for float64.
+        """
+        counted = float_operations(self.workload.family.program())
+        wide = [(value.op, count * (1 + (value.dtype == "float64"))) for value, count in counted]
+        products = sum(count for op, count in wide if op == "multiply")
+        cycles = max(products / 2, sum(count for _, count in wide) / 6)
+        return sum(count for _, count in counted) / (4 * cycles) if cycles else 1
 
     def launches(self, knobs: Knobs) -> list[Launch]:
         return [Launch((task_count(each, self.device.threads),)) for each in self._plans(knobs)]

@@ -13,7 +13,7 @@ from fusetune.core.families.family import Family, Operands
 from fusetune.core.operand import Operand
 from fusetune.core.programs.bounds import bounds
 from fusetune.core.programs.coding import Code, decode
-from fusetune.core.programs.stages import Stage, Stages, cost, most_points
+from fusetune.core.programs.stages import Stage, Stages, float_operations, most_points
 from fusetune.core.programs.tiles import distinct_accesses, touched_bytes
 from fusetune.core.programs.values import Value, in_order
 from fusetune.core.size import most
@@ -36,13 +36,7 @@ class Program(Family):
         return max(self.program(), key=lambda stage: most_points(stage.axes))
 
     def flops(self, operands: Operands, result: Shape) -> int:
-        """Each operation counts once, wherever a register could keep its result."""
-        return sum(
-            most_points(stage.axes if value in stage.reductions else list(value.axes))
-            for stage in self.program()
-            for value in stage.values
-            if cost(value) and value.is_float
-        )
+        return sum(count for _, count in float_operations(self.program()))
 
     def terms(self, operands: Operands, result: Shape) -> int:
         sums = (s for s in self.program() if any(each.op == "sum" for each in s.reductions))

@@ -166,6 +166,16 @@ _OTHER_COSTS = {"select": 1, "cast": 1, "sum": 1, "prod": 1, "peak": 1, "max": 2
 _OTHER_COSTS |= {"argmax": 3, "argmin": 3, "rescaled": 40}
 
 
+def float_operations(stages: Sequence[Stage]) -> list[tuple[Value, int]]:
+    """Give each with how often it runs, if registers keep whatever a loop would repeat."""
+    return [
+        (value, most_points(stage.axes if value in stage.reductions else list(value.axes)))
+        for stage in stages
+        for value in stage.values
+        if cost(value) and value.is_float
+    ]
+
+
 def computed(stage: Stage) -> Iterator[Value]:
     """Give the values that take instructions. An affine address takes none of its own."""
     used = {arg for each in stage.values if each.op not in ("load", "store") for arg in each.args}
