@@ -105,7 +105,31 @@ class Launcher:
                         buffers[n] = self.arguments[n], base
                 box = {axis: self._steps(step, axis, tiles) for axis in step.stage.axes}
                 memory = Memory(buffers, plan.address)
-                Nest(step.stage, step.shape, step.lanes, plan.order(step), box, memory).write()
+                order, ahead = plan.order(step), self._ahead(step)
+                Nest(step.stage, step.shape, step.lanes, order, box, memory, ahead).write()
+
+    def _ahead(self, step: Step) -> dict[Value, Index]:
+        """Return what a stage should prefetch for the next tile, and how far on that lies.
+
+        Memory would idle while the stages after a reduction work in the cache. So the last to read
+        an input again asks for its next part, and a map for its output's. Stencils gain nothing.
+        """
+        plan, stage, position = self.plan, step.stage, self.plan.steps.index(step)
+        reduces = any(each.stage.inner for each in plan.steps)
+        if not plan.outer or plan.tiling.swept is not None or not reduces:
+            return {}
+        earlier = {n for each in plan.steps[:position] for n in each.stage.read}
+        later = {n for each in plan.steps[position + 1 :] for n in each.stage.read}
+        accesses = [each for each in stage.loads if each.detail in earlier - later]
+        accesses += () if stage.inner else stage.stores
+        along, ahead = plan.outer[-1], {}
+        moves = {axis: span.scale for axis, span in step.spans.items() if span.along == along}
+        for each in accesses:
+            if moves and each.detail not in plan.layouts and each.axes == set(stage.axes):
+                strides = plan.address(each).linear[0]
+                stride = sum(strides.get(axis, 0) * scale for axis, scale in moves.items())
+                ahead[each] = integer(stride) * plan.tiling.sizes[along]
+        return ahead
 
     @contextmanager
     def _unless_computed(self, step: Step, tiles: Tiles, stamp: Buffer | None) -> Iterator[None]:

@@ -75,7 +75,10 @@ def _chunks(run: Run, step: int, unit: int, loop: Loop) -> Iterator[tuple[Index,
 
 @dataclass(frozen=True)
 class Nest:
-    """`order` has the spatial axes, from the outermost loop to the innermost."""
+    """`order` has the spatial axes, from the outermost loop to the innermost.
+
+    Each access in `ahead` is prefetched that many elements further on.
+    """
 
     stage: Stage
     shape: Shape
@@ -83,13 +86,14 @@ class Nest:
     order: Sequence[Value]
     box: Mapping[Value, Run]
     memory: Memory
+    ahead: Mapping[Value, Index]
 
     def write(self) -> None:
         for places in self._tiles(self.order, {}):
             if self.stage.inner:
                 self._with_inner_loops(places)
             else:
-                self._tile(places).store(self.stage.stores)
+                self._innermost(places).store(self.stage.stores)
 
     @property
     def _steps(self) -> dict[Value, int]:
@@ -136,6 +140,12 @@ class Nest:
         starts = {axis: start for axis, (start, _) in places.items()}
         return Tile(self.memory, starts, along, pieces, across, places[across][1] if across else 1)
 
+    def _innermost(self, places: Places) -> Tile:
+        tile = self._tile(places)
+        for access, distance in self.ahead.items():
+            tile.prefetch(access, distance)
+        return tile
+
     def _with_inner_loops(self, places: Places) -> None:
         stage, along, outer = self.stage, self.shape.along, self._tile(places)
         is_split = along is not None and along.op == REDUCED
@@ -148,7 +158,7 @@ class Nest:
         is_product = has_reuse and any(len(each.axes) > 1 for each in stage.reductions)
         with totals.long_sums(self._additions(stage.inner), is_product) as sums:
             for inner in self._tiles(stage.inner, places, sums):
-                tile = self._tile(inner)
+                tile = self._innermost(inner)
                 pieces = self._pieces(inner[along][1]) if along and is_split else []
                 for point in tile.points:
                     slot = point[0], 0 if self.shape.across in stage.inner else point[1]

@@ -17,6 +17,7 @@ from tvm import tirx
 from fusetune.core.programs.arithmetic import TRUE
 from fusetune.core.programs.bounds import bounds, fits
 from fusetune.core.programs.stages import is_affine, is_wrap
+from fusetune.core.programs.tiles import itemsize
 from fusetune.core.programs.values import AXIS_KINDS, INDEX, REDUCTIONS, Value, in_order
 from fusetune.core.scalars import PRIMITIVES
 from fusetune.schedules.cpu import loops
@@ -255,6 +256,14 @@ class Tile:
                 read = loops.load(buffer, tirx.Add(origin, first), lanes)
             loops.store(result, 0, read, lanes)
         return loops.load(result, 0, lanes)
+
+    def prefetch(self, access: Value, distance: Index) -> None:
+        """Ask for the lines that lie `distance` elements after those of a plain access."""
+        buffer, base = self._memory.buffers[access.detail]
+        for point in dict.fromkeys(self._nearest(access, each) for each in self.points):
+            address, way = self._way(access, point)
+            if way is Way.PLAIN and self._pieces[point[0]].start * itemsize(access) % 64 == 0:
+                loops.prefetch(buffer, self._origin(address, point, base) + integer(distance))
 
     def store(self, stores: Sequence[Value]) -> None:
         """All that is stored at a point is computed first, since it may read what it replaces."""
