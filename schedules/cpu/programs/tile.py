@@ -25,6 +25,7 @@ from fusetune.schedules.cpu.functions import FUNCTIONS, has_formula
 from fusetune.schedules.cpu.programs import memory
 from fusetune.schedules.cpu.programs.memory import Piece, Way
 from fusetune.schedules.cpu.programs.shapes import Address, is_mostly_plain, way
+from fusetune.schedules.cpu.programs.traffic import LINE
 from fusetune.schedules.programs import scalars
 from fusetune.tir.statements import (
     Buffer,
@@ -262,7 +263,7 @@ class Tile:
         buffer, base = self._memory.buffers[access.detail]
         for point in dict.fromkeys(self._nearest(access, each) for each in self.points):
             address, way = self._way(access, point)
-            if way is Way.PLAIN and self._pieces[point[0]].start * itemsize(access) % 64 == 0:
+            if way is Way.PLAIN and self._pieces[point[0]].start * itemsize(access) % LINE == 0:
                 loops.prefetch(buffer, self._origin(address, point, base) + integer(distance))
 
     def store(self, stores: Sequence[Value]) -> None:
