@@ -14,7 +14,7 @@ from tvm import tirx
 
 from fusetune.schedules import transcendental
 from fusetune.schedules.cpu import loops, rare_functions
-from fusetune.schedules.programs.plain import LIBRARY
+from fusetune.schedules.programs.scalars import LIBRARY
 from fusetune.schedules.transcendental import fit, polynomial
 from fusetune.tir.statements import Expr, branches, keep, registers, serial
 from fusetune.tir.vectors import clamped, converted, lanes_of, number, scalar_type, splat

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Self
@@ -20,7 +20,11 @@ class ThreadSums(LongSums):
     @classmethod
     def of(cls, sums: Buffer, additions: Index, chain: int) -> Self:
         """Return the context for a whole array of `registers`."""
-        return cls(partial(_cells, sums), _size(sums), additions, chain)
+        return cls.of_all([sums], additions, chain)
+
+    @classmethod
+    def of_all(cls, arrays: Sequence[Buffer], additions: Index, chain: int) -> Self:
+        return cls(partial(_cells, arrays), sum(map(_size, arrays)), additions, chain)
 
     @classmethod
     def of_softmax(
@@ -66,6 +70,7 @@ def _size(array: Buffer) -> int:
     return int(array.ty.shape[0])
 
 
-def _cells(sums: Buffer) -> Iterator[Cell]:
-    with unrolled(_size(sums)) as at:
-        yield Cell(sums, at, at)
+def _cells(arrays: Sequence[Buffer]) -> Iterator[Cell]:
+    for position, sums in enumerate(arrays):
+        with unrolled(_size(sums)) as at:
+            yield Cell(sums, at, sum(map(_size, arrays[:position])) + at)

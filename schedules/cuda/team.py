@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from fusetune.schedules.cuda import threads
@@ -64,22 +64,38 @@ class Teams:
         memory: Buffer,
     ) -> None:
         """Replace each of `values` by the team's total. All the block's threads must do so."""
-        count = int(values.ty.shape[0])
+        self.merge([values], lambda ours, theirs: [combine(*ours, *theirs)], thread, [memory])
+
+    def merge(
+        self,
+        parts: Sequence[Buffer],
+        merge: Callable[[Sequence[Expr], Sequence[Expr]], Sequence[Expr]],
+        thread: Index,
+        memories: Sequence[Buffer],
+    ) -> None:
+        """Like `reduce`, for totals that are tuples. Each part has an array, and its own memory."""
+
+        def take(i: Index, theirs: Iterable[Expr]) -> None:
+            merged = merge([each[i] for each in parts], [*map(threads.keep, theirs)])
+            for part, value in zip(parts, merged, strict=True):
+                threads.store(part, i, value)
+
+        count, pairs = int(parts[0].ty.shape[0]), [*zip(parts, memories, strict=True)]
         with unrolled(count) as i:
             for distance in (each for each in self._distances if each < WARP):
-                theirs = threads.keep(exchange(values[i], distance))
-                threads.store(values, i, combine(values[i], theirs))
+                take(i, (exchange(each[i], distance) for each in parts))
         if not self.spans_warps:
             return
         far = [each for each in self._distances if each >= WARP]
         first = let(thread - thread // far[0] % 2 ** len(far) * far[0])
         with unrolled(count) as i:
-            threads.store(memory, i * self.block_threads + thread, values[i])
+            for part, memory in pairs:
+                threads.store(memory, i * self.block_threads + thread, part[i])
         threads.barrier()
         with unrolled(count) as i:
             start = i * self.block_threads + first
-            threads.store(values, i, memory[start])
+            for part, memory in pairs:
+                threads.store(part, i, memory[start])
             with unrolled(2 ** len(far) - 1) as other:
-                theirs = threads.keep(memory[start + (other + 1) * far[0]])
-                threads.store(values, i, combine(values[i], theirs))
+                take(i, (each[start + (other + 1) * far[0]] for each in memories))
         threads.barrier()

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from itertools import accumulate
-from math import prod
+from math import ceil, prod
 from typing import Any
 
 import tvm
@@ -40,6 +40,11 @@ Place = tuple[Buffer, Index]
 
 def powers_of_two(low: int, high: int) -> list[int]:
     return [1 << n for n in range(high.bit_length()) if 1 << n >= low]
+
+
+def power_of_two_above(count: float) -> int:
+    """Return the least one that is at least `count`."""
+    return 1 << max(ceil(count) - 1, 0).bit_length()
 
 
 @contextmanager

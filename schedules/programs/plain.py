@@ -5,10 +5,8 @@ Sums are taken in float64, and functions come from the C library.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import partial
 
 from tvm import tirx
 from tvm.tirx.script import builder as tir
@@ -19,6 +17,7 @@ from fusetune.core.programs.values import REDUCTIONS, SCANNED, SPATIAL, Value, i
 from fusetune.core.scalars import PRIMITIVES
 from fusetune.core.workload import Workload
 from fusetune.schedules.programs import scalars
+from fusetune.schedules.programs.scalars import LIBRARY
 from fusetune.schedules.programs.totals import Total, totals_of
 from fusetune.tir.statements import (
     Buffer,
@@ -34,22 +33,6 @@ from fusetune.tir.statements import (
 from fusetune.tir.vectors import number
 
 _ROUNDING = 2e-5
-
-
-def library(name: str, *args: Expr) -> Expr:
-    """Call the C library's function of that name, on scalars."""
-    dtype = str(args[0].ty.dtype)
-    name = {"power": "pow", "mod": "fmod", "decay": "exp"}.get(name, name)
-    if name == "normal_cdf":
-        return library("erfc", args[0] * number(-math.sqrt(0.5), args[0])) * number(0.5, args[0])
-    return tirx.call_pure_extern(dtype, name + "f" * (dtype == "float32"), *args)
-
-
-LIBRARY = {
-    name: partial(library, name)
-    for name, each in PRIMITIVES.items()
-    if name == "decay" or (each.cost > PRIMITIVES["sqrt"].cost and not name.startswith("floor"))
-}
 
 
 def may_jump(value: Value) -> bool:

@@ -8,17 +8,17 @@ from dataclasses import dataclass
 from fusetune.core.programs.arithmetic import TRUE, cast, linear, load, store, substituted
 from fusetune.core.programs.combiners import COMBINERS, reduction
 from fusetune.core.programs.stages import Stage, is_affine, points
-from fusetune.core.programs.values import REDUCED, REDUCTIONS, SPATIAL, Value, axis, in_order
+from fusetune.core.programs.values import REDUCED, SPATIAL, Value, Whole, axis
+from fusetune.core.size import most
 from fusetune.schedules.programs.totals import totals_of, widened
 
 
 def packable(stage: Stage, along: Value, inputs: int) -> list[Value]:
     """Return the loads of inputs that vary `along` an axis, and that its busiest loop repeats."""
-    after = in_order(stage.stores, REDUCTIONS) if stage.of_kind(REDUCED) else ()
     return [
         each
         for each in stage.loads
-        if each not in after and (each in stage.repeated or not stage.inner)
+        if each not in stage.after and (each in stage.repeated or not stage.inner)
         if each.detail < inputs and each.condition is TRUE and is_affine(each.indices[0])
         if along in each.axes and len(each.axes) < len(stage.axes)
     ]
@@ -50,7 +50,7 @@ class Sweep:
     shared: dict[int, str]
 
 
-def swept(stage: Stage, parts: int, numbers: Iterator[int]) -> Sweep:
+def swept(stage: Stage, parts: Whole, numbers: Iterator[int]) -> Sweep:
     kept, part = stage.kept, axis(REDUCED, len(stage.axes), parts)
     place = linear((each, points(kept[n + 1 :])) for n, each in enumerate(kept))
     places = linear([(place, 1), (part, points(kept))])
@@ -65,13 +65,13 @@ def swept(stage: Stage, parts: int, numbers: Iterator[int]) -> Sweep:
             (combiner.extend(olds, news), steps),
         ):
             stores += [store(old.detail, x, kept) for old, x in zip(olds, values, strict=True)]
-        if parts > 1:
+        if most(parts) > 1:
             own = {next(numbers): each for each in olds}
             ends += [store(buffer, each, [place]) for buffer, each in own.items()]
             shared |= {buffer: each.dtype for buffer, each in own.items()}
             finals = reduction(total.op, *(load(n, x.dtype, [places]) for n, x in own.items()))
         results |= {each: cast(finals[each.detail], each.dtype) for each in total.results}
     first, each = Stage((*kept,), (*starts,)), Stage(stage.axes, (*steps,))
-    if parts == 1:
+    if most(parts) == 1:
         return Sweep(first, each, stage.over(kept, results), None, {})
     return Sweep(first, each, Stage((*kept,), (*ends,)), stage.over([*kept, part], results), shared)

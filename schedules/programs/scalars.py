@@ -5,15 +5,18 @@ Each is built from TIR's plain nodes, since its operators would fold `x * 0` and
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 from tvm import tirx
 
 from fusetune.core.programs.values import Value
+from fusetune.core.scalars import PRIMITIVES
 from fusetune.core.size import Size
 from fusetune.schedules.elementwise import maximum, minimum
 from fusetune.tir.statements import Expr, wide
-from fusetune.tir.vectors import converted, lanes_of, scalar_type, splat
+from fusetune.tir.vectors import converted, lanes_of, number, scalar_type, splat
 
 Functions = Mapping[str, Callable[..., Expr]]
 """Those of floats that each kind of device computes in its own way."""
@@ -46,6 +49,34 @@ _ON_INTEGERS: Functions = {
     "negative": lambda x: tirx.Sub(_like(0, x), x),
     "abs": lambda x: tirx.Select(tirx.LT(x, _like(0, x)), tirx.Sub(_like(0, x), x), x),
 }
+
+
+def library(name: str, *args: Expr) -> Expr:
+    """Call the C library's function of that name, on scalars."""
+    dtype = str(args[0].ty.dtype)
+    name = {"power": "pow", "mod": "fmod", "decay": "exp"}.get(name, name)
+    if name == "normal_cdf":
+        return library("erfc", args[0] * number(-math.sqrt(0.5), args[0])) * number(0.5, args[0])
+    return tirx.call_pure_extern(dtype, name + "f" * (dtype == "float32"), *args)
+
+
+LIBRARY = {
+    name: partial(library, name)
+    for name, each in PRIMITIVES.items()
+    if name == "decay" or (each.cost > PRIMITIVES["sqrt"].cost and not name.startswith("floor"))
+}
+
+
+def multiply_add(value: Value) -> list[Value]:
+    """Return two factors and a total, if it is a step of a sum of products.
+
+    Only such a product skips its rounding. Elsewhere, two stages must agree to the bit.
+    """
+    kinds = {each.op: each for each in value.args}
+    if value.op != "add" or not value.is_float or kinds.keys() != {"carried", "multiply"}:
+        return []
+    is_fold = isinstance(kinds["carried"].detail, int)
+    return [] if is_fold else [*kinds["multiply"].args, kinds["carried"]]
 
 
 def _like(value: float, other: Expr) -> Expr:

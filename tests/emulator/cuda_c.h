@@ -34,6 +34,22 @@ VECTORS(int, int) VECTORS(uint, unsigned) VECTORS(float, float)
 template <typename T> T max(T a, T b) { return a < b || a != a ? b : a; }
 template <typename T> T min(T a, T b) { return b < a || a != a ? b : a; }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
+// The empty statement keeps g++ from joining the product to an addition.
+template <typename T> T rounded(T x) {
+  asm("" : "+m"(x));
+  return x;
+}
+inline float __fmul_rn(float a, float b) { return rounded(a * b); }
+inline double __dmul_rn(double a, double b) { return rounded(a * b); }
+// Only one thread runs at a time.
+template <typename T> T exchanged(T* place, T next) {
+  const T old = *place;
+  return *place = next, old;
+}
+template <typename T> T atomicAdd(T* place, T x) { return exchanged<T>(place, *place + x); }
+template <typename T> T atomicMax(T* place, T x) { return exchanged(place, max(*place, x)); }
+template <typename T> T atomicMin(T* place, T x) { return exchanged(place, min(*place, x)); }
+template <typename T> T atomicCAS(T* place, T seen, T x) { return exchanged(place, *place == seen ? x : *place); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __int_as_float(int x) { return __builtin_bit_cast(float, x); }
 inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }

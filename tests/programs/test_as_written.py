@@ -110,7 +110,7 @@ def test_a_reducer_of_ones_own_keeps_its_order(target):
     horner = te.comm_reducer(lambda old, new: old * -0.9 + new, lambda dtype: tirx.const(1, dtype))
     y = te.compute((37,), lambda i: horner(x[i, k], axis=k))
     module, values = fusetune.build(te.create_prim_func([x, y]), target=target), randn(37, 300)
-    assert module.kernels[0].template == ("cpu.program" if target == "cpu" else "cuda.generic")
+    assert module.kernels[0].template == f"{target}.program"
     assert_close(
         module(values), np.polyval([np.ones(37), *values.T.astype(float)], np.full(37, -0.9))
     )

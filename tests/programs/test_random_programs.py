@@ -4,8 +4,13 @@ import random
 from dataclasses import replace
 
 import numpy as np
+import pytest
 
 from fusetune.backends.cpu.backend import CpuBackend
+from fusetune.backends.registry import backend_for
+from fusetune.backends.targets import resolve_device
+from fusetune.core.families import Matmul, Rows
+from fusetune.core.families.family import Family
 from fusetune.core.margins import with_margins
 from fusetune.core.size import Range
 from fusetune.pipeline.make_module import make_module
@@ -22,7 +27,8 @@ from models.random_programs import RandomProgram
 
 def pytest_generate_tests(metafunc):
     first, count = metafunc.config.getoption("seed"), metafunc.config.getoption("graphs")
-    metafunc.parametrize("seed", range(first, first + count))
+    is_on_gpu = metafunc.definition.get_closest_marker("gpu")
+    metafunc.parametrize("seed", range(first, first + (count // 2 if is_on_gpu else count)))
 
 
 def any_schedule(task, rng):
@@ -35,12 +41,26 @@ def any_schedule(task, rng):
 
 
 def test_a_random_program_agrees_with_numpy_under_random_schedules(seed, tmp_path):
+    rng = random.Random(seed)
+    device = CpuBackend.device_for(rng.choice(host.instruction_sets()), rng.choice([1, 2]))
+    backend = CpuBackend(replace(device, l1_bytes=rng.choice([1 << 10, 32 << 10])), 0)
+    check_a_random_program(seed, backend, tmp_path)
+
+
+@pytest.mark.gpu
+def test_a_random_program_agrees_with_numpy_on_a_gpu(seed, tmp_path, monkeypatch):
+    """Here products, rows and maps become programs too, as they do beside other operators."""
+    for family in (Family, Matmul, Rows):
+        monkeypatch.setattr(family, "gpu_gain", lambda *_: 0.9)
+    monkeypatch.setenv("EMULATOR_REVERSES", str(seed % 2))
+    check_a_random_program(seed, backend_for(resolve_device("cuda", None)), tmp_path)
+
+
+def check_a_random_program(seed, backend, tmp_path):
     rng, arrays = random.Random(seed), np.random.default_rng(seed)
     low = rng.choice([1, 4, 9])
     ranged = Range("n", low, low + rng.choice([20, 70])) if seed % 3 == 0 else None
     program = RandomProgram(seed, rng.choice([3_000, 60_000, 400_000]), ranged)
-    device = CpuBackend.device_for(rng.choice(host.instruction_sets()), rng.choice([1, 2]))
-    backend = CpuBackend(replace(device, l1_bytes=rng.choice([1 << 10, 32 << 10])), 0)
     options = BuildOptions(program.model, dim=str(ranged) if ranged else ())
     models, graphs, _ = import_and_fuse(make_request(options), backend, Reporter(False))
     choices = [any_schedule(task, rng) for task in make_tasks(graphs, backend.device)]

@@ -65,6 +65,8 @@ class FusionOptions:
     """Those that the device has templates for. Another's operators become generic kernels."""
     narrow_types: Container[str] = ()
     """Those of half precision that the device's kernels convert as they read and write."""
+    is_for_gpu: bool = False
+    """A family's templates gain more or less over programs there."""
     daring: float = 1
     """Kernels join as a program if its estimate is below this many times the sum of theirs."""
 

@@ -114,11 +114,11 @@ def fuse(
     if current().box:
         check_accesses(fused)
     if Program in options.families and all(map(options.allows, IN_PROGRAMS)):
-        fused = dump("fuse_programs", fuse_programs(fused, options.daring))
+        fused = dump("fuse_programs", fuse_programs(fused, options))
     if options.allows("grouping") and Group in options.families:
         fused = dump("group_kernels", group_kernels(fused))
     if Program in options.families:
-        fused = dump("as_programs", as_programs(fused))
+        fused = dump("as_programs", as_programs(fused, options))
     return fused
 
 

@@ -163,6 +163,8 @@ class _Nest:
             return _binary(kind, self._term(expr.a, guard), self._term(expr.b, guard))
         if not (name := callee_of(expr)):
             raise NotAProgram(f"it has a {kind.__name__}")
+        if not all(hasattr(each.ty, "dtype") for each in expr.args):
+            raise NotAProgram(f"it calls {name}")
         return _called(name, dtype, [self._term(each, guard) for each in expr.args])
 
     def _load(self, expr: Expr, guard: Value) -> Term:

@@ -132,13 +132,8 @@ class Tile:
         return keep(result)
 
     def _multiply_add(self, value: Value, point: Point) -> list[Expr]:
-        """Only a sum's terms skip their rounding. Elsewhere, two stages must agree to the bit."""
-        kinds = {each.op: each for each in value.args}
-        if value.op != "add" or not value.is_float or kinds.keys() != {"carried", "multiply"}:
+        if not (args := [self.vector(each, point) for each in scalars.multiply_add(value)]):
             return []
-        if isinstance(kinds["carried"].detail, int):
-            return []
-        args = [self.vector(each, point) for each in (*kinds["multiply"].args, kinds["carried"])]
         return [keep(tirx.call_llvm_pure_intrin(args[0].ty.dtype, "llvm.fmuladd", *args))]
 
     def _abreast(self, value: Value, point: Point) -> Expr:

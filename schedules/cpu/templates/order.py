@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import cached_property
 from math import log2
 
 from tvm import tirx
 from tvm.tirx import PrimFunc
 
-from fusetune.core import families
 from fusetune.core.device import Cpu
-from fusetune.core.size import exact_quotient
-from fusetune.core.view import View
-from fusetune.core.workload import Workload
 from fusetune.schedules.cpu import costs, loops
 from fusetune.schedules.cpu.loops import Tensor
-from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
+from fusetune.schedules.ordering import LAST, Ordering
+from fusetune.schedules.template import Estimate, Knobs, Launch, Space
 from fusetune.tir.orders import ordering_key
 from fusetune.tir.statements import (
     Buffer,
@@ -35,14 +31,13 @@ from fusetune.tir.statements import (
 )
 from fusetune.tir.vectors import converted, lanes_of, splat
 
-_LAST = 2**63 - 1
 _FEW, _BLOCK = 256, 64
 _CACHED = 4096
 """So many entries are sorted to the end before the next ones are touched."""
 
 
-class Order(Template[Cpu]):
-    """An entry is a value's key above its place, so entries order as the results must.
+class Order(Ordering[Cpu]):
+    """Each task has one row.
 
     parallel for row, with `network` 0:
         for block of the row: if a vector of it beats the last of the best so far: insert those
@@ -52,29 +47,6 @@ class Order(Template[Cpu]):
 
     name = "cpu.order"
     revision = 1
-    computes = (families.Generic,)
-
-    @classmethod
-    def accepts(cls, workload: Workload, device: Cpu) -> bool:
-        family, (x, *_) = workload.attributes(families.Generic), (*workload.operands, None)
-        if family.op != "order" or x is None or x.dtype not in ("float32", "int32"):
-            return False
-        sizes = family.details["attrs"]["length"], family.details["attrs"]["count"]
-        is_fixed = all(isinstance(each, int) and each < 2**30 for each in sizes)
-        return is_fixed and cls._matrix(x.view, sizes[0]) is not None and not workload.epilogue
-
-    @staticmethod
-    def _matrix(view: View, length: int) -> View | None:
-        return view.reshape([exact_quotient(view.shape[0], length), length])
-
-    @cached_property
-    def _attributes(self) -> tuple[int, int, bool]:
-        own = self.workload.attributes(families.Generic).details["attrs"]
-        return own["length"], own["count"], own["largest"]
-
-    @property
-    def _rows(self) -> int:
-        return self.workload.operands[0].shape[0] // self._attributes[0]
 
     @property
     def _lanes(self) -> int:
@@ -86,9 +58,6 @@ class Order(Template[Cpu]):
 
     def define_space(self) -> Space:
         return Space({"network": [0, 1] if self._attributes[1] <= _FEW else [1]})
-
-    def fits_ranges(self, knobs: Knobs) -> bool:
-        return self.accepts(self.workload, self.device)
 
     def estimate(self, knobs: Knobs) -> Estimate:
         length, count, _ = self._attributes
@@ -106,14 +75,10 @@ class Order(Template[Cpu]):
         return [Launch((self._rows,))]
 
     def emit(self, knobs: Knobs) -> PrimFunc:
-        (x,), output, (length, count, _) = (
-            self.workload.operands,
-            self.workload.output,
-            self._attributes,
-        )
+        (x,), output, count = self.workload.operands, self.workload.output, self._attributes[1]
 
         def body() -> None:
-            source = Tensor(parameter(x.size, x.dtype), self._matrix(x.view, length) or x.view)
+            source = Tensor(parameter(x.size, x.dtype), self._source)
             target = Tensor(parameter(output.size, output.dtype), output.view)
             with parallel(self._rows) as (row,):
                 entries = (self._sorted if knobs["network"] else self._selected)(source, row)
@@ -136,7 +101,7 @@ class Order(Template[Cpu]):
         length, count, _ = self._attributes
         best, hole = registers(count + 1, "int64"), registers(1, "int64")
         with serial(count) as rank:
-            loops.store(best, rank, integer(_LAST))
+            loops.store(best, rank, integer(LAST))
         for start, size in loops.tiles(length, _BLOCK):
             may_enter = tirx.const(True, "bool")
             if size == _BLOCK:
@@ -157,7 +122,7 @@ class Order(Template[Cpu]):
         length, lanes, padded = self._attributes[0], self._lanes, self._padded
         entries = loops.workspace(padded, "int64")
         with serial(length // lanes, padded // lanes) as vector:
-            loops.store(entries, vector * lanes, splat(integer(_LAST), lanes), lanes)
+            loops.store(entries, vector * lanes, splat(integer(LAST), lanes), lanes)
         for start, size in loops.tiles(length, lanes):
             loops.store(entries, start, self._entries(source, row, start, size), size)
         network, block = _Network(entries, lanes), min(padded, _CACHED)

@@ -14,8 +14,10 @@ from fusetune.schedules.cuda.templates.grouped import (
 )
 from fusetune.schedules.cuda.templates.integer_gemm import IntegerGemm
 from fusetune.schedules.cuda.templates.matmul import CoreGemm, TensorGemm
+from fusetune.schedules.cuda.templates.order import Order
 from fusetune.schedules.cuda.templates.packed_matmul import PackedGemm, PackedGemv, PackedTensorGemm
 from fusetune.schedules.cuda.templates.pipelined_attention import PipelinedAttention
+from fusetune.schedules.cuda.templates.program import Program
 from fusetune.schedules.cuda.templates.rows import Rows
 from fusetune.schedules.cuda.templates.transpose import Transpose
 from fusetune.schedules.cuda.templates.warpgroup_gemm import WarpgroupGemm
@@ -42,6 +44,8 @@ TEMPLATES = (
     Elementwise,
     Transpose,
     Generic,
+    Order,
+    Program,
     GroupedGemm,
     GroupedTensorGemm,
     GroupedGemv,

@@ -27,7 +27,6 @@ from fusetune.schedules.generic_blocks import (
 )
 from fusetune.schedules.generic_sums import with_long_sums
 from fusetune.schedules.template import Estimate, Knobs, Launch, Space
-from fusetune.tir.statements import ceil_div
 
 _NOMINAL_REGISTERS = 32
 _READS_PER_CYCLE = 8
@@ -50,20 +49,27 @@ class Generic(FromBody[Gpu]):
         return Space({"threads": [64, 128, 256]})
 
     def estimate(self, knobs: Knobs) -> Estimate:
-        workload = self.workload
-        elements = max(1, prod(workload.output.shape))
+        """Each launch is taken to go once through the operands, or through the result."""
+        workload, launches = self.workload, self.launches(knobs) or [Launch((1,))]
         read = [each for each in workload.inputs if not each.constant]
-        work = max(1, sum(prod(each.shape) for each in read) / elements)
+        elements = max(1, prod(workload.output.shape), sum(prod(each.shape) for each in read))
         traffic = sum(each.touched_bytes for each in (*read, *workload.outputs))
-        return LaunchCost(
-            blocks=ceil_div(elements, knobs["threads"]),
-            threads=knobs["threads"],
-            registers=_NOMINAL_REGISTERS,
-            busy_cycles=work * knobs["threads"] / _READS_PER_CYCLE,
-            serial_cycles=(1 + work / LOADS_IN_FLIGHT) * MEMORY_CYCLES,
-            dram_traffic=traffic,
-            l2_traffic=traffic,
-        ).estimate(self.device, elements=elements, work=work)
+
+        def cost(launch: Launch) -> Estimate:
+            blocks = max(int(launch.blocks), 1)
+            work = max(1, elements / (blocks * launch.threads))
+            return LaunchCost(
+                blocks=blocks,
+                threads=launch.threads,
+                registers=_NOMINAL_REGISTERS,
+                busy_cycles=work * launch.threads / _READS_PER_CYCLE,
+                serial_cycles=(1 + work / LOADS_IN_FLIGHT) * MEMORY_CYCLES,
+                dram_traffic=traffic,
+                l2_traffic=traffic,
+            ).estimate(self.device, elements=elements, work=work)
+
+        own = list(map(cost, launches))
+        return Estimate(sum(each.seconds for each in own), own[0].features)
 
     def schedule_body(self, knobs: Knobs) -> tuple[PrimFunc, list[Launch]]:
         schedule, blocks = inlined(self.mapped())

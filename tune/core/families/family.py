@@ -134,6 +134,10 @@ class Family:
         """Say how many times as fast as a program's schedules its own templates are."""
         return 1
 
+    def gpu_gain(self, operands: Operands, result: Shape) -> float:
+        """Say the same of a GPU's."""
+        return self.template_gain(operands, result)
+
     def program(self) -> Stages:
         """Return all that it computes, if it is a program."""
         return ()

@@ -71,7 +71,9 @@ class Matmul(Family):
             *batch, row, column = at
             (step,) = nests.over(left.shape[-1:])
             own = batch if len(right.shape) > 2 else []
-            return reduce("sum", left([*batch, row, step]) * right([*own, step, column]))
+            factors = left([*batch, row, step]), right([*own, step, column])
+            a, b = (x.astype("float32") if x.value.dtype == "float16" else x for x in factors)
+            return reduce("sum", a * b)
 
         return nests.define(result, element)
 
@@ -83,6 +85,12 @@ class Matmul(Family):
             return 0.7 if columns <= _FEW // 4 else 1.2
         is_streamed = most(right.touched_bytes) > _CACHED_BYTES and rows <= 4 * _FEW
         return 0.7 if min(rows, 2 * columns) <= _FEW or is_streamed else 1.2
+
+    def gpu_gain(self, operands: Operands, result: Shape) -> float:
+        """A program has no tensor cores and no pipeline of copies, but its tiles have any size."""
+        right = operands[1]
+        rows = most(result[-2] if len(right.shape) > 2 else prod(result[:-1]))
+        return 0.7 if max(rows, most(result[-1])) <= _FEW and not right.constant else 8
 
     def sizes(self, operands: Operands, result: Shape) -> list[int]:
         """The rows count as one size, however many axes they have."""

@@ -10,12 +10,16 @@ from typing import Self
 from fusetune.core.families.family import Anchor, Family, Operands, Operator
 from fusetune.core.programs.nests import Nests, Tensor, apply
 from fusetune.core.programs.rows import RowStages
+from fusetune.core.size import most
 from fusetune.core.view import Shape, View
 
 _NORMS = ("layer_norm", "rms_norm")
 _SOFTMAXES = ("softmax", "log_softmax")
 _REDUCTIONS = ("mean", "sum", "prod", "max", "min", "variance", "std")
 _REDUCE_TWICE = (*_SOFTMAXES, "layer_norm", "variance", "std")
+_ENOUGH_BLOCKS, _BLOCK_ELEMENTS, _SECTOR_ROWS = 512, 1 << 14, 16
+"""For a GPU: what fills it, what a block reads in about a launch's time, and how many rows a
+block takes where they lie side by side."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +85,14 @@ class Rows(Family):
         reduced = [axis in self.axes for axis in view.order if view.shape[axis] != 1]
         is_in_groups = reduced[-1:] == [True] and reduced != sorted(reduced)
         return 1.5 if self.op in _NORMS and is_in_groups else 1
+
+    def gpu_gain(self, operands: Operands, result: Shape) -> float:
+        """Its template keeps a row in one block, so a few long rows leave most of a GPU idle."""
+        view, length = operands[0].view, most(self.terms(operands, result))
+        rows = most(prod(n for axis, n in enumerate(view.shape) if axis not in self.axes))
+        in_a_block = 1 if view.order[-1] in self.axes else _SECTOR_ROWS
+        is_long = length * min(rows, in_a_block) > _BLOCK_ELEMENTS
+        return 0.25 if is_long and rows < _ENOUGH_BLOCKS * in_a_block else 1
 
     def describe(self, shapes: str) -> str:
         return f"{self.op} {shapes}"

@@ -57,7 +57,7 @@ def _merged(stage: Stage) -> Stage:
     uses = _strides(stage)
     for outer, inner in permutations(stage.axes, 2):
         is_next = stage.axes.index(inner) == stage.axes.index(outer) + 1
-        if outer.op != inner.op or (_has_order(stage) and outer.op != SPATIAL and not is_next):
+        if outer.op != inner.op or (stage.has_order and outer.op != SPATIAL and not is_next):
             continue
         if all(each.get(outer, 0) == each.get(inner, 0) * inner.extent for each in uses):
             both = axis(inner.op, inner.detail[0], outer.extent * inner.extent)
@@ -66,16 +66,12 @@ def _merged(stage: Stage) -> Stage:
     return stage
 
 
-def _has_order(stage: Stage) -> bool:
-    return stage.is_ordered or any(len(each.args) > 1 for each in stage.reductions)
-
-
 def ordered(stage: Stage) -> Stage:
     """Number the axes from the longest stride to the shortest, the spatial ones first."""
     uses = _strides(stage)
 
     def place(each: Value) -> tuple[bool, list[int]]:
-        is_free = each.op == SPATIAL or not _has_order(stage)
+        is_free = each.op == SPATIAL or not stage.has_order
         return each.op != SPATIAL, [-magnitude(use.get(each, 0)) for use in uses if is_free]
 
     old = sorted(stage.axes, key=place)

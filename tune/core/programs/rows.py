@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from math import prod
 
 from fusetune.core.programs.nests import ZERO, Nests, Tensor, Term, apply, reduce
+from fusetune.core.programs.values import SPATIAL
 from fusetune.core.size import most
 
 Element = Callable[[Sequence[Term]], Term]
@@ -32,16 +33,20 @@ class RowStages:
         """Return the first element of the row of `at`, which is also the place of its total."""
         return [ZERO if axis in self.axes else index for axis, index in enumerate(at)]
 
+    @property
+    def _shape(self) -> list[int]:
+        return [1 if axis in self.axes else n for axis, n in enumerate(self.x.shape)]
+
     def _for_each_row(self, element: Element) -> Tensor:
-        shape = [1 if axis in self.axes else n for axis, n in enumerate(self.x.shape)]
-        return self.nests.define(shape, element)
+        return self.nests.define(self._shape, element)
+
+    def _along(self, at: Sequence[Term]) -> list[Term]:
+        """Give the stage reduced axes, which go through the row of `at`."""
+        steps = dict(zip(self.axes, self.nests.over(self._lengths), strict=True))
+        return [steps.get(axis, index) for axis, index in enumerate(at)]
 
     def total(self, op: str, term: Element) -> Tensor:
-        def element(at: Sequence[Term]) -> Term:
-            steps = dict(zip(self.axes, self.nests.over(self._lengths), strict=True))
-            return reduce(op, term([steps.get(axis, index) for axis, index in enumerate(at)]))
-
-        return self._for_each_row(element)
+        return self._for_each_row(lambda at: reduce(op, term(self._along(at))))
 
     def mean(self, term: Element) -> Tensor:
         total = self.total("sum", term)
@@ -58,16 +63,14 @@ class RowStages:
             mean = self.mean(x)
             return mean, self.mean(lambda at: _square(x(at) - mean(self._row(at))))
 
-        def offset(at: Sequence[Term]) -> Term:
-            return x(at).astype("float64") - x(self._row(at)).astype("float64")
-
-        first, second = self.mean(offset), self.mean(lambda at: _square(offset(at)))
-        mean = self._for_each_row(
-            lambda at: (x(at).astype("float64") + first(at)).astype("float32")
-        )
-        return mean, self._for_each_row(
-            lambda at: apply("maximum", second(at) - _square(first(at)), 0).astype("float32")
-        )
+        at = self.nests.over(self._shape, SPATIAL)
+        origin = x(at).astype("float64")
+        offset = x(self._along(at)).astype("float64") - origin
+        first, second = (reduce("sum", t) / prod(self._lengths) for t in (offset, _square(offset)))
+        mean, spread = (self.nests.temporary(self._shape, "float32") for _ in range(2))
+        variance = apply("maximum", second - _square(first), 0)
+        self.nests.end_stage(mean.store(at, origin + first), spread.store(at, variance))
+        return mean, spread
 
     def softmax(self, *, log: bool) -> Tensor:
         define, x, row = self.nests.define, self.x, self._row

@@ -79,6 +79,11 @@ class Stage:
         """Whether its inner axes must be walked one step after another."""
         return bool(self.of_kind(SCANNED)) or any(each.op == "fold" for each in self.reductions)
 
+    @cached_property
+    def has_order(self) -> bool:
+        """Whether the order of its inner axes counts, as it also does for an argmax's positions."""
+        return self.is_ordered or any(len(each.args) > 1 for each in self.reductions)
+
     @property
     def scatters(self) -> bool:
         """Whether several of its points may store to one place."""
@@ -94,6 +99,20 @@ class Stage:
             if is_moving or each in roots or not steps.isdisjoint(each.args):
                 steps.add(each)
         return frozenset(steps)
+
+    @cached_property
+    def after(self) -> frozenset[Value]:
+        """The values that are needed once its reductions have ended."""
+        return frozenset(in_order(self.stores, REDUCTIONS) if self.of_kind(REDUCED) else ())
+
+    @cached_property
+    def carrying(self) -> frozenset[Value]:
+        """The values that depend on a total."""
+        found: set[Value] = set()
+        for each in self.values:
+            if each.op in ("carried", *REDUCTIONS) or not found.isdisjoint(each.args):
+                found.add(each)
+        return frozenset(found)
 
     def runs(self, value: Value) -> Whole:
         """Count how often plain loops would compute `value`."""

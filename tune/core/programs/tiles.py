@@ -65,13 +65,14 @@ def _span_of(index: Value, extent: Whole, spans: Spans) -> Span | None:
 
 @dataclass(frozen=True)
 class Tiler:
-    """`stages` have coordinates."""
+    """`stages` have coordinates. The `outputs` are no temporaries, even if they read them."""
 
     stages: Stages
+    outputs: frozenset[int] = frozenset()
 
     @cached_property
     def temporaries(self) -> frozenset[int]:
-        return temporaries_of(self.stages)
+        return temporaries_of(self.stages) - self.outputs
 
     @cached_property
     def writers(self) -> dict[int, Stage]:
@@ -130,6 +131,10 @@ class Tiler:
 
     def is_swept(self, along: int) -> bool:
         return any(axis.op == REDUCED for axis, _ in self.followers[along])
+
+    def follows(self, stage: Stage, along: int) -> bool:
+        """Tell whether a tile along that axis of the lead needs only a part of `stage`."""
+        return bool(_spans(self, (along,))[self.stages.index(stage)])
 
     def is_contiguous(self, along: int) -> bool:
         """Tell whether some input or output has neighbouring elements along it."""

@@ -20,6 +20,7 @@ from fusetune.core.size import most
 from fusetune.core.workload import Workload
 from fusetune.fusion.ir.fused import FusedFunction, FusedGraph, KernelCall, Refusal
 from fusetune.fusion.ir.reasons import Cause
+from fusetune.fusion.options import FusionOptions
 from fusetune.fusion.programs.canonical import as_workload
 from fusetune.fusion.programs.lift import lift
 from fusetune.fusion.programs.literals import Formula, formula_of, with_literals
@@ -34,25 +35,29 @@ _DOUBT, _WORTH_DOUBTING = 1.3, 100_000
 """Estimates err by this factor. It matters from so many cycles on."""
 
 
-def fuse_programs(graph: FusedGraph, daring: float) -> FusedGraph:
-    fuser = _Fuser(graph, daring)
+def fuse_programs(graph: FusedGraph, options: FusionOptions) -> FusedGraph:
+    fuser = _Fuser(graph, options)
     fuser.move_into_readers()
     if fuser.join_siblings():
         fuser.move_into_readers()
     return fuser.result(lambda gain: False)
 
 
-def as_programs(graph: FusedGraph) -> FusedGraph:
-    """Make a program of each other kernel too, unless its own family's templates are faster."""
-    return _Fuser(graph).result(lambda gain: gain <= 1)
+def as_programs(graph: FusedGraph, options: FusionOptions) -> FusedGraph:
+    """Make a program of each other kernel too, unless its own family's templates are faster.
+
+    On a GPU they also win a tie, since only they have been timed on hardware.
+    """
+    return _Fuser(graph, options).result(lambda gain: gain < 1 if options.is_for_gpu else gain <= 1)
 
 
 class _Fuser:
     """A kernel is known by its position among the calls. A program has that of one of its own."""
 
-    def __init__(self, graph: FusedGraph, daring: float = 1) -> None:
+    def __init__(self, graph: FusedGraph, options: FusionOptions) -> None:
         self._graph, self._lifted, self._formulas = graph, cache(self._lift), cache(self._formula)
-        self._daring, self._doubts = daring, set(graph.doubts)
+        self._daring, self._doubts = options.daring, set(graph.doubts)
+        self._is_for_gpu = options.is_for_gpu
         self._calls = dict(enumerate(graph.calls))
         self._units: dict[int, Unit] = {}
         """Those that have joined others."""
@@ -110,8 +115,8 @@ class _Fuser:
 
     def _gain(self, position: int) -> float:
         own = self._calls[position].workload
-        is_own = position not in self._units
-        return own.family.template_gain(own.operands, own.output.shape) if is_own else 1
+        gain = own.family.gpu_gain if self._is_for_gpu else own.family.template_gain
+        return 1 if position in self._units else gain(own.operands, own.output.shape)
 
     def _ratio(self, units: Iterable[Unit], positions: Iterable[int]) -> float:
         """Return the time of the `units`, over that of the kernels that they would replace."""
