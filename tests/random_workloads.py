@@ -9,6 +9,8 @@ from networks import Function, assert_close, channels_last, fused, in_float64
 from torch import nn
 from torch.nn import functional as f
 
+from fusetune.core.precision import FULL
+
 
 def size(rng, most=150):
     """Half of the sizes allow wide accesses, and hardly any fills its tiles."""
@@ -156,16 +158,17 @@ def linear_towers(rng, rows):
 
 class Kernel:
     """A network of one kernel. `half` is a precision of 16 bits, in which it computes if `halved`.
+    Else it computes in `wide`.
 
     Its values are those that 16 bits hold exactly, so only results of 16 bits are rounded. Each of
     its tensors is stored in 16 bits with the chance `narrow`.
     """
 
-    def __init__(self, rng, network, shapes, half, *, halved=True, narrow=0.6):
+    def __init__(self, rng, network, shapes, half, *, halved=True, narrow=0.6, wide=FULL):
         self._half, self._type, self._halved = half, getattr(torch, half.dtype), halved
         network = network.to(self._type).float()
         inputs = [torch.randn(shape).to(self._type).float() for shape in shapes]
-        graph = fused(network, *inputs, precision=half.name if halved else "fp32")
+        graph = fused(network, *inputs, precision=(half if halved else wide).name)
         (call,), (self._expected,) = graph.calls, in_float64(network, inputs)
         values = dict(enumerate(x.numpy() for x in inputs)) | dict(graph.constants)
         self._inputs = [values[number] for number in call.inputs]

@@ -148,6 +148,29 @@ def multiply_matrices(sums: Place, left: Place, right: Place, dtype: str) -> Non
     )
 
 
+def multiply_tf32(sums: Place, left: Place, right: Place) -> None:
+    """A warp adds a 16×8 by 8×8 product to float32 sums, on tensor cores."""
+    call(
+        "multiply_tf32",
+        "float* c, const unsigned* a, const unsigned* b",
+        [
+            'asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 '
+            '{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"',
+            '  : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])',
+            '  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));',
+        ],
+        sums,
+        left,
+        right,
+    )
+
+
+def round_to_tf32(bits: Place) -> None:
+    """Tensor cores would cut the last digits off, which makes every product too small."""
+    body = 'asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(*bits) : "f"(__uint_as_float(*bits)));'
+    call("round_to_tf32", "unsigned* bits", [body], bits)
+
+
 def multiply_bytes(sums: Place, left: Place, right: Place, left_dtype: str) -> None:
     """A warp adds a 16×32 by 32×8 product to int32 sums. The right side is int8."""
     kind = {"int8": "s8", "uint8": "u8"}[left_dtype]

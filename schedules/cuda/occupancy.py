@@ -33,7 +33,7 @@ LOADS_IN_FLIGHT = 4
 
 MOST_REGISTERS = 255
 _REGISTER_FILE = 1 << 16
-_PORTABLE_SHARED_BYTES = 99 << 10
+PORTABLE_SHARED_BYTES = 99 << 10
 """What a block may have on every GPU since sm_80, so that a module's PTX runs on newer ones."""
 
 
@@ -54,7 +54,7 @@ def fits(gpu: Gpu, threads: int, registers: int, shared_bytes: int, resident: in
     """Tell whether a multiprocessor holds `resident` such blocks. `registers` are one thread's."""
     most_shared = gpu.shared_bytes // resident - _reserved_bytes(gpu)
     if not gpu.is_exclusive:
-        most_shared = min(most_shared, _PORTABLE_SHARED_BYTES)
+        most_shared = min(most_shared, PORTABLE_SHARED_BYTES)
     return registers <= most_registers(threads, resident) and shared_bytes <= most_shared
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from math import gcd
 from typing import Any, Generic, TypeVar
@@ -29,18 +29,19 @@ _LOADS_IN_A_LOOP = 4
 class SharedTile:
     """An [outer, depth] tile whose lines run along the depth, or else along the outer axis.
 
-    Each line is padded by 16 bytes, so that the same place in neighbouring lines is in other banks.
+    Each line has `padding` bytes more, so that one place in neighbouring lines is in other banks.
     """
 
     outer: int
     depth: int
     dtype: str
     along_depth: bool
+    padding: int = field(default=WIDEST_BYTES, kw_only=True)
 
     @cached_property
     def _pitch(self) -> int:
         length = self.depth if self.along_depth else self.outer
-        return length + WIDEST_BYTES // item_bytes(self.dtype)
+        return length + self.padding // item_bytes(self.dtype)
 
     @property
     def size(self) -> int:

@@ -10,7 +10,14 @@ from inspect import isroutine
 
 from fusetune.core.device import Gpu
 from fusetune.schedules.cuda import threads
-from fusetune.schedules.cuda.instructions import load_matrices, move, multiply_matrices
+from fusetune.schedules.cuda.instructions import (
+    WIDEST_BYTES,
+    load_matrices,
+    move,
+    multiply_matrices,
+    multiply_tf32,
+    round_to_tf32,
+)
 from fusetune.schedules.cuda.staging import SharedTile
 from fusetune.schedules.cuda.tensor import Run
 from fusetune.schedules.cuda.threads import WARP, Place
@@ -216,4 +223,53 @@ class TensorProduct(WarpProduct):
         with unrolled(count // 16) as block:
             source = tile(block * 16 + at[0], k * 16 + at[1])
             load_matrices((fragments, block * 4), source, transposed=not along_depth)
+        return fragments
+
+
+@dataclass(frozen=True)
+class Tf32Product(TensorProduct):
+    """The same with operands in float32, 8 of the depth at a time. Lane 4r + q holds depth q of
+    line r, in each block of 8 lines by 4 of the depth.
+    """
+
+    def additions(self, depth: int) -> int:
+        return depth // 8
+
+    def costs(self, gpu: Gpu) -> tuple[int, float, float]:
+        """A fragment has half the depth. Each of its registers takes an instruction to round."""
+        registers, cycles, loaded = super().costs(gpu)
+        return registers, 2 * cycles + (self.rows + self.columns) / WARP, 2 * loaded
+
+    def shared_tile(self, side: int, outer: int, depth: int) -> SharedTile:
+        """Across the depth, a warp reads 8 neighbours in each of 4 lines."""
+        along_depth = self.along_depth[side]
+        padding = WIDEST_BYTES * (1 if along_depth else 2)
+        return SharedTile(outer, depth, self.dtype, along_depth, padding=padding)
+
+    def multiply(
+        self, depth: int, lane: Index, sums: Buffer, left: Locate | Buffer, right: Locate
+    ) -> None:
+        with unrolled(depth // 8) as k:
+            own, theirs = (self._fragments(*each, lane, k) for each in enumerate((left, right)))
+            with unrolled(self.rows // 16) as i, unrolled(self.columns // 8) as j:
+                multiply_tf32((sums, self.index(2 * i, 2 * j)), (own, i * 4), (theirs, j * 2))
+
+    def _fragments(self, side: int, tile: Locate, lane: Index, k: Index) -> Buffer:
+        """Four blocks come at once, in the order of the other product's matrices."""
+        count = self.columns if side else self.rows
+        fragments = registers(count // 4, "uint32")
+
+        def source(block: Index, part: Index, line: Index, depth: Index) -> Place:
+            outer, inner = (part // 2, part % 2) if side else (part % 2, part // 2)
+            return tile(block * 16 + outer * 8 + line, k * 8 + inner * 4 + depth)
+
+        with unrolled(count // 16) as block:
+            if self.along_depth[side]:
+                lines = source(block, lane // 8, lane % 8, 0)
+                load_matrices((fragments, block * 4), lines, transposed=False)
+            with unrolled(4) as part:
+                own = fragments, block * 4 + part
+                if not self.along_depth[side]:
+                    move(own, source(block, part, lane // 4, lane % 4), 1)
+                round_to_tf32(own)
         return fragments

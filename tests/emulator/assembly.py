@@ -106,6 +106,7 @@ INSTRUCTIONS = [
     (0, r"ex2\.approx\.ftz\.f32", "{} = ptx::flush(exp2f({}))"),
     (80, r"cvt\.rn\.f16x2\.f32", "ptx::move({0}, __floats2half2_rn({2}, {1}))"),
     (80, r"cvt\.rn\.bf16x2\.f32", "ptx::move({0}, __floats2bfloat162_rn({2}, {1}))"),
+    (80, r"cvt\.rna\.tf32\.f32", "{} = ptx::round_to_tf32({})"),
     (0, r"bar(?:rier)?\.sync(?:\.aligned)?", lambda *of: f"emulator::barrier({', '.join(of)})"),
     (
         0,
@@ -129,6 +130,11 @@ INSTRUCTIONS = [
             lambda k, t, d, *of: f"ptx::mma<{TYPES[t]}, {k}>({bare(d)}, {{{', '.join(of)}}})",
         )
         for oldest, depth, kind in [(75, "8", "f16"), (80, "8|16", "b?f16")]
+    ),
+    (
+        80,
+        r"mma\.sync\.aligned\.m16n8k8\.row\.col\.f32\.tf32\.tf32\.f32",
+        lambda d, *of: f"ptx::mma_tf32({bare(d)}, {{{', '.join(of)}}})",
     ),
     *(
         (

@@ -247,6 +247,7 @@ void run_grid() {
     const size_t i = running->is_reversed ? clusters.count() - 1 - turn : turn;
     runs_backwards = i % 2 != running->is_reversed;
     run_cluster(unravel(i, clusters));
+    count_finished_blocks();
   }
   if (is_launch_ahead_running)
     fail(kIllegalInstruction, "a dependent launch did not wait for the launch ahead of it");

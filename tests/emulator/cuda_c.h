@@ -142,4 +142,18 @@ template <typename T> T __shfl_xor_sync(unsigned mask, T value, int distance, in
   return __shfl_sync(mask, value, emulator::lane_number() ^ distance, width);
 }
 
+#ifdef EMULATOR_COUNTS
+// g++ calls these before each access, as it would those of an operating system's sanitiser.
+#define HOOK extern "C" __attribute__((no_sanitize_address, noinline, visibility("hidden"))) void
+#define HOOKS(suffix, bytes, ...)                                       \
+  HOOK __asan_load##suffix##_noabort(void* at, ##__VA_ARGS__) {         \
+    emulator::count_access(at, bytes, false, __builtin_return_address(0)); \
+  }                                                                     \
+  HOOK __asan_store##suffix##_noabort(void* at, ##__VA_ARGS__) {        \
+    emulator::count_access(at, bytes, true, __builtin_return_address(0));  \
+  }
+HOOKS(1, 1) HOOKS(2, 2) HOOKS(4, 4) HOOKS(8, 8) HOOKS(16, 16) HOOKS(N, bytes, long bytes)
+HOOK __asan_handle_no_return() {}
+#endif
+
 #include "ptx.h"

@@ -83,6 +83,8 @@ CUresult finish_all(CUcontext context);
 
 // Checks the nodes that were added to a graph, and appends their work to that of its `nodes`.
 CUresult order_nodes(CUgraph_st& graph);
+// Checks a node's new parameters, and gives the work that puts them in place.
+CUresult change_node(CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS& given, Work& change);
 
 // Spoils the capture on a stream, and returns the status of the call that did so.
 CUresult invalidate(CUstream stream, CUresult status = CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);

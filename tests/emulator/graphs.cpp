@@ -1,4 +1,6 @@
 // Stream capture and whole graphs, by the rules in cuda.h. A node keeps the addresses it was given.
+#include <algorithm>
+
 #include "driver.h"
 
 using namespace driver;
@@ -7,6 +9,7 @@ struct CUgraphExec_st {
   std::shared_ptr<CUgraph_st> graph;
   CUstream last_stream = nullptr;
   size_t last_ticket = 0;
+  std::vector<Work> changes;  // Those since its last launch, which must not see them.
 };
 
 struct CUuserObject_st {
@@ -110,6 +113,20 @@ CUresult cuGraphCreate(CUgraph* graph, unsigned flags) {
 CUresult cuGraphDestroy(CUgraph graph) { return delete graph, CUDA_SUCCESS; }
 CUresult cuGraphExecDestroy(CUgraphExec ready) { return delete ready, CUDA_SUCCESS; }
 
+CUresult cuGraphExecKernelNodeSetParams(CUgraphExec ready, CUgraphNode node,
+                                        const CUDA_KERNEL_NODE_PARAMS* given) {
+  ENTER_QUEUE;
+  const auto& own = ready->graph->added;
+  const auto found = std::find_if(own.begin(), own.end(), [=](auto& each) { return each.get() == node; });
+  // The graph that the node was added to holds it too, unless that has been destroyed.
+  if (found == own.end() || found->use_count() < 2) return CUDA_ERROR_INVALID_VALUE;
+  if (setting("EMULATOR_REFUSES_GRAPHS")) return CUDA_ERROR_NOT_SUPPORTED;
+  Work change;
+  TRY(change_node(node, *given, change));
+  trace("changed node");
+  return ready->changes.push_back(change), CUDA_SUCCESS;
+}
+
 // A launch also comes after the one before it of the same graph, on whatever stream that was.
 CUresult cuGraphLaunch(CUgraphExec ready, CUstream stream) {
   ENTER_QUEUE;
@@ -119,9 +136,11 @@ CUresult cuGraphLaunch(CUgraphExec ready, CUstream stream) {
   trace("graph");
   TRY(submit(stream, [before = *ready] {
     if (before.last_stream) finish(before.last_stream, before.last_ticket);
+    for (const Work& change : before.changes) change();
     for (const Work& node : before.graph->nodes)
       if (!before.graph->context->fault) node();
   }));
+  ready->changes.clear();
   return ready->last_stream = stream, ready->last_ticket = stream->submitted, CUDA_SUCCESS;
 }
 

@@ -89,7 +89,9 @@ CUresult execute(QueuedLaunch& queued) {
   };
   if (queued.has_dependent) queued.before = take_snapshot(queued);
   if (queued.is_dependent) launch.finish_launch_ahead = overlap(queued);
-  return CUresult(emulator::run(launch));
+  const CUresult fault = CUresult(emulator::run(launch));
+  if (const std::string counts = emulator::take_counts(); setting("EMULATOR_COUNTS")) trace(counts.c_str());
+  return fault;
 }
 
 CUresult apply(const CUlaunchAttribute& attribute, QueuedLaunch& queued) {
@@ -176,6 +178,18 @@ CUresult cuGraphAddKernelNode(CUgraphNode* node, CUgraph graph, const CUgraphNod
   TRY(describe(given->func, grid, block, given->sharedMemBytes, given->kernelParams, queued));
   *node = new CUgraphNode_st{queued, {dependencies, dependencies + count}};
   return graph->added.emplace_back(*node), CUDA_SUCCESS;
+}
+
+CUresult driver::change_node(CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS& given, Work& change) {
+  const Dim grid = {given.gridDimX, given.gridDimY, given.gridDimZ};
+  const Dim block = {given.blockDimX, given.blockDimY, given.blockDimZ};
+  std::shared_ptr<QueuedLaunch> next;
+  TRY(describe(given.func, grid, block, given.sharedMemBytes, given.kernelParams, next));
+  change = [own = node->launch, next] {
+    next->launch.cluster = own->launch.cluster;
+    own->function = next->function, own->launch = next->launch, own->values = next->values;
+  };
+  return CUDA_SUCCESS;
 }
 
 CUresult cuGraphKernelNodeSetAttribute(CUgraphNode node, CUkernelNodeAttrID id,

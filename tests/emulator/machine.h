@@ -49,6 +49,10 @@ void arrive_in_cluster();
 void wait_for_cluster();
 void wait_for_launch_ahead();
 
+// counts.cpp
+
+void count_access(const void* start, size_t bytes, bool is_store, const void* instruction);
+
 // shared_memory.cpp
 
 enum Reach { kBlock, kCluster };

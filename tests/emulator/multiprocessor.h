@@ -4,6 +4,7 @@
 #include <deque>
 #include <functional>
 #include <map>
+#include <string>
 #include <vector>
 
 #include "machine.h"
@@ -116,6 +117,10 @@ Mbarrier& mbarrier_at(unsigned address, Reach reach);
 // Takes these off what the phase misses, and returns whether that completed it.
 bool count_down(Mbarrier& mbarrier, int arrivals, int bytes);
 void start_landing(unsigned target, std::vector<char> data, unsigned mbarrier);
+
+void count_finished_blocks();
+// Returns a line for the trace, and starts again from zeros.
+std::string take_counts();
 
 // The checks at the end of a block.
 void check_copies_landed();

@@ -103,6 +103,31 @@ template <typename T, int Depth> void mma(float& d0, float& d1, float& d2, float
   d0 = own.sums[0], d1 = own.sums[1], d2 = own.sums[2], d3 = own.sums[3];
 }
 
+constexpr unsigned kTf32Bits = ~0u << 13;
+
+// Ties go away from zero.
+inline unsigned round_to_tf32(float x) {
+  return x != x ? 0x7fffe000 : (__float_as_uint(x) + (1 << 12)) & kTf32Bits;
+}
+
+// Lane 4r + q holds depths q and q + 4 of line r. The last bits of each are not read.
+inline void multiply_tf32(void** lanes) {
+  const auto lane = [lanes](int number) -> Fragments& { return *static_cast<Fragments*>(lanes[number]); };
+  for (int row = 0; row < 16; ++row)
+    for (int column = 0; column < 8; ++column) {
+      float product = 0;
+      for (int k = 0; k < 8; ++k)
+        product += __uint_as_float(lane(row % 8 * 4 + k % 4).a[k / 4 * 2 + row / 8] & kTf32Bits) *
+                   __uint_as_float(lane(column * 4 + k % 4).b[k / 4] & kTf32Bits);
+      lane(row % 8 * 4 + column / 2).sums[row / 8 * 2 + column % 2] += product;
+    }
+}
+
+inline void mma_tf32(float& d0, float& d1, float& d2, float& d3, Fragments own) {
+  emulator::with_warp(multiply_tf32, &own);
+  d0 = own.sums[0], d1 = own.sums[1], d2 = own.sums[2], d3 = own.sums[3];
+}
+
 // Of a block of 8 lines by 16 bytes, lane 4r + q holds bytes 4q to 4q + 3 of line r in one register.
 // The left matrix's blocks go down first, and then along the depth.
 struct ByteFragments {

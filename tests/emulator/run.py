@@ -9,6 +9,8 @@ The driver reads these variables at any time. EMULATOR_TRACE names a file that g
 launch, graph, copy, allocation, free, load and wait, and with EMULATOR_TRACES_GRIDS=1 for the grid
 of each kernel that runs. EMULATOR_REVERSES=1 runs blocks and threads in the opposite order,
 which changes the result of a race. EMULATOR_REFUSES_GRAPHS=1 refuses every graph.
+With EMULATOR_COUNTS=1, the code that is loaded from then on adds a line to the trace for each
+launch, which counted.py reads.
 EMULATOR_DRIVER is the driver's version, as in 13000 for CUDA 13.0. CUDA_FORCE_PTX_JIT=1 has the
 modules that are loaded from then on run their PTX, and not their cubin.
 """

@@ -20,6 +20,8 @@ FLAGS = [
     "-Wno-psabi",
 ]
 SANITIZING = ["-O1", "-g1", "-fsanitize=address"]
+COUNTING = ["-O1", "-fno-tree-sra", "-DEMULATOR_COUNTS", "-fsanitize=kernel-address"]
+COUNTING += [f"--param=asan-{each}=0" for each in ("stack", "globals")]
 
 STOOD_IN = re.compile(r"#include <(cuda_fp16|cuda_bf16|math_constants)\.h>")
 CUDA_H = """
@@ -104,9 +106,11 @@ def main(path):
     if 1000 * (major + 4) + 10 * minor * (kind == PTX) > int(os.environ["EMULATOR_DRIVER"]):
         sys.exit(3)
     folder = Path(os.environ["EMULATOR_FOLDER"])
-    library = folder / f"{hashlib.sha256(source.encode()).hexdigest()}-{built}{suffix}.so"
+    counts = os.environ.get("EMULATOR_COUNTS") == "1"
+    digest = hashlib.sha256(source.encode()).hexdigest()
+    library = folder / f"{digest}-{built}{suffix}{'-counted' * counts}.so"
     if not library.exists():
-        flags = compiler_flags(os.environ["EMULATOR_SANITIZE"] == "1")
+        flags = compiler_flags(os.environ["EMULATOR_SANITIZE"] == "1") + COUNTING * counts
         flags += ["-include", folder / "cuda_c.h", "-xc++", "-", "-o", f"{path}.tmp"]
         subprocess.run(["g++", *flags], input=to_cpp(source, built, suffix), text=True, check=True)
         Path(f"{path}.tmp").replace(library)

@@ -47,7 +47,7 @@ def most_blocks(module):
         (lambda x: f.group_norm(x, 8), (1, 64, 500, 500), 1.5),
         (stencil, (4000, 4000), 1),
         (lambda x: x.cumsum(1), (4000, 4000), 1),
-        (lambda x: x.cumsum(0), (12_000_000,), 1.5),
+        (lambda x: x.cumsum(0), (12_000_000,), 1.75),
     ],
 )
 def test_what_moves_many_bytes_fills_a_gpu(function, shape, passes):

@@ -99,7 +99,7 @@ def either_format(request):
 
 
 @needs_emulator
-def test_a_warm_call_is_one_graph_between_two_copies_wherever_its_tensors_are(dense):
+def test_a_warm_call_is_one_graph_and_no_copy_wherever_its_tensors_are(dense):
     module, inputs = dense.load(), [dense.inputs(seed) for seed in range(2 * WARM_UP)]
     assert sum(kernel.launches for kernel in module.kernels) > 3
     for each in inputs:
@@ -107,7 +107,7 @@ def test_a_warm_call_is_one_graph_between_two_copies_wherever_its_tensors_are(de
     for seed, each in enumerate(inputs):
         with traced() as counts:
             output = module(*each)
-        assert counts == {"graph": 1, "launch": 2}
+        assert counts.pop("changed node") <= 2 and counts == {"graph": 1}
         dense.check(output, seed)
         del output
 

@@ -64,6 +64,22 @@ def test_a_size_gets_its_graph_at_the_third_call_and_few_graphs_are_kept(module)
     assert counted(module, [5]) == (0, 0)
 
 
+def test_kernels_use_tensors_on_the_gpu_where_they_lie(module, monkeypatch):
+    """Queued calls keep their own tensors. A refusal to move a node loses nothing."""
+    counted(module, [7] * 3)
+    stream, arrays = Stream(), [randn(7, 8, seed=seed) for seed in range(5)]
+    inputs = list(map(upload, arrays))
+    with traced() as counts:
+        outputs = [stream.call(module, each) for each in inputs[:4]]
+    assert (counts["graph"], counts["launch"], counts["changed node"]) == (4, 0, 4 * 2)
+    monkeypatch.setenv("EMULATOR_REFUSES_GRAPHS", "1")
+    outputs.append(stream.call(module, inputs[4]))
+    stream.wait()
+    for x, own, output in zip(arrays, inputs, outputs, strict=True):
+        assert_close(output.numpy(), expected(x))
+        np.testing.assert_array_equal(own.numpy(), x)
+
+
 def test_another_thread_may_wait_for_the_whole_device_at_any_time(module, path):
     done = threading.Event()
 

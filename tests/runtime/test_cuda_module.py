@@ -112,7 +112,7 @@ def test_operators_with_no_template_are_bound_to_threads():
         values, indices = x.topk(3)
         scattered = y.scatter(1, x.argsort(1)[:, :2], values[:, :2])
         chosen = torch.where(x > 0, x.cumsum(0), y.gather(1, indices).sum())
-        return scattered, chosen, x.sort(0).values, x.argmax(1).float(), (x > y).float()
+        return scattered, chosen, x.double().sort(0).values, x.argmax(1).float(), (x > y).float()
 
     module = build_and_check(Function(function), (5, 300), (5, 300), output="net.so")
     # A graph could not keep memory that a kernel takes from TVM's pool.

@@ -20,7 +20,7 @@ from random_workloads import (
 from torch import nn
 
 from fusetune.core.device import GPU_ARCHITECTURES
-from fusetune.core.precision import BRAIN_FLOAT, HALF
+from fusetune.core.precision import BRAIN_FLOAT, FULL, HALF, TF32
 from fusetune.schedules.registry import TEMPLATES
 from fusetune.system import driver
 
@@ -34,6 +34,8 @@ WORKLOADS = {
     "cuda.grouped_elementwise": lambda rng, seed: towers(rng, size(rng), lambda _: nn.Tanh()),
     "cuda.gemm": product,
     "cuda.tensor_gemm": product,
+    "cuda.tf32_gemm": product,
+    "cuda.grouped_tf32_gemm": lambda rng, seed: linear_towers(rng, size(rng)),
     "cuda.gemv": lambda rng, seed: matmul(rng, rng.randint(1, 8)),
     "cuda.gemv_across": lambda rng, seed: (
         nn.Linear(depth := size(rng) + 8, size(rng) + 8).eval(),
@@ -59,6 +61,9 @@ def test_every_template_has_workloads_here_or_in_a_file_of_its_own():
         "packed_gemv",
         "packed_gemm",
         "packed_tensor_gemm",
+        "packed_warpgroup_gemm",
+        "order",
+        "program",
         "prompt_attention",
         "token_attention",
     }
@@ -72,7 +77,11 @@ def test_random_schedules_match_float64(name, seed, request):
     network, shapes = WORKLOADS[name](rng, seed)
     halved = "tensor" in name if name.endswith(("gemm", "across")) else rng.random() < 0.4
     half = [HALF, BRAIN_FLOAT][seed % 2 if here.capability >= 80 else 0]
-    kernel = Kernel(rng, network, shapes, half, halved=halved)
+    if "tf32" in name and here.capability < TF32.oldest_capability:
+        pytest.skip("this GPU has no TF32")
+    kernel = Kernel(
+        rng, network, shapes, half, halved=halved, wide=TF32 if "tf32" in name else FULL
+    )
     assert kind.applies(kernel.workload, here)
 
     # Code for an older architecture runs here from its PTX.

@@ -115,6 +115,7 @@ def test_cached_attention(tokens, seed, target, request):
         CachedAttention(0.3),
         (*operands, *(operand(each.shape) for each in caches), operand([], "int64")),
         (operand([shared * group, tokens, features]),),
+        precision=HALF if target == "cuda" and seed % 2 else FULL,
     )
     starts = [0, rng.randrange(capacity - tokens), capacity - tokens, capacity - tokens + 1]
     for start in starts[seed % 2 :: 2]:
@@ -138,4 +139,5 @@ def test_cached_attention(tokens, seed, target, request):
                 expected = f.scaled_dot_product_attention(
                     *tensors, seen, scale=0.3, enable_gqa=True
                 )
-                assert_close(arguments[6], expected.numpy().ravel())
+                tolerance = 2e-5 if workload.precision == FULL else kernel_tolerance(workload)
+                assert_close(arguments[6], expected.numpy().ravel(), tolerance)

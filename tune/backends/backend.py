@@ -144,6 +144,10 @@ class Backend(Loader[D]):
             named = function.with_attr("global_symbol", name)
             return tirx.build(named, self.target_for(function), pipeline)
 
+    def compile_trial(self, function: tirx.PrimFunc) -> Any:
+        """Compile a candidate, to be timed beside its rivals."""
+        return self.compile_function(function)
+
     def target_for(self, function: tirx.PrimFunc) -> tvm.target.Target:
         return self.tvm_target()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from fusetune.core.device import Device
+from fusetune.core.precision import TF32
 from fusetune.core.workload import Workload
 
 _BYTES_WORTH_A_SECOND = 1e10
@@ -11,8 +12,10 @@ _BYTES_WORTH_A_SECOND = 1e10
 
 def peak_flops(workload: Workload, device: Device) -> float:
     """Return the operations a second, in the workload's own arithmetic."""
-    family, is_narrow = workload.family, workload.precision.on_tensor_cores
+    family, is_narrow = workload.family, workload.precision.is_narrow
     gain = device.gain(family.is_integer, family.gains_from_dot_products(), is_narrow)
+    if workload.precision == TF32:
+        gain = device.gain(False, False, True) / 2
     return device.roofline[0] * gain
 
 

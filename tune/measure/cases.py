@@ -157,7 +157,7 @@ def _exact_type(workload: Workload, position: int) -> str:
     error for a steep epilogue to make a right kernel look wrong.
     """
     dtype = workload.inputs[position].dtype
-    return workload.precision.dtype if dtype == "float32" else dtype
+    return workload.precision.exact_type if dtype == "float32" else dtype
 
 
 def _is_quantized(workload: Workload) -> bool:

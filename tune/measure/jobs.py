@@ -36,7 +36,7 @@ def write_case(function: FusedFunction, path: Path) -> None:
 
 def build(schedule: Schedule, library: Path) -> Built:
     backend = backend_for(schedule.template.device)
-    module = backend.compile_function(schedule.function)
+    module = backend.compile_trial(schedule.function)
     if spilled := backend.spilled_bytes(module):
         raise JobError("spill", f"each thread would spill {spilled} bytes of registers")
     backend.link(module, library)

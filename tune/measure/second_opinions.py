@@ -80,8 +80,9 @@ class SecondOpinions:
         noise = float(np.minimum(np.median(own), np.median(changes[changes != 0])))
         if not noise > np.abs(exact).max():
             return -np.inf
-        rounds_more = self.precision.dtype in NARROW and not self.model.traced.widened
-        coarseness = _last_bit(self.precision.dtype) / _last_bit("float32") if rounds_more else 1
+        dtype = self.precision.exact_type
+        rounds_more = dtype in NARROW and not self.model.traced.widened
+        coarseness = _last_bit(dtype) / _last_bit("float32") if rounds_more else 1
         return _MOST_NOISE * noise * coarseness
 
     def _exact_like(self, output: Array, position: int) -> Array | None:

@@ -30,7 +30,7 @@ def model_notes(
     if left := sum(each.fusion == "quantize" for each in graph.refusals):
         yield f"{left} layer(s) keep float32 weights; `fusetune explain` says why"
     parts = (part for workload in graph.functions for part in workload.parts or [workload])
-    if precision.on_tensor_cores or not any(each.family.is_product for each in parts):
+    if precision.is_narrow or not any(each.family.is_product for each in parts):
         return
     for dtype in sorted(model.traced.widened)[:1]:
         with suppress(UsageError):
@@ -73,7 +73,7 @@ def schedule_notes(choices: Sequence[Choice], backend: Backend[Any]) -> Iterator
     total = sum(choice.task.calls * choice.seconds for choice in choices)
     for choice in choices:
         share, own = choice.task.calls * choice.seconds / total, choice.schedule.template
-        if share >= _LEAST_SHARE and own.workload.precision.on_tensor_cores:
+        if share >= _LEAST_SHARE and own.workload.precision.is_narrow:
             templates = own, type(own)(own.workload, device, own.body)
             now, then = (min(t.estimate(knobs).seconds for knobs in t.space) for t in templates)
             saved += share * (1 - then / now)

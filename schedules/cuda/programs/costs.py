@@ -68,6 +68,8 @@ class Tally:
     """The bytes of each buffer that come from L2, or go there."""
     footprint: int = 0
     """Those that it needs at once."""
+    _kept: Counter[int] = field(default_factory=Counter)
+    """Those that an earlier step has left in L1."""
 
     def add(self, step: Step, runs: float) -> float:
         """Count so many runs of a step. Return the cycles for which one of them waits."""
@@ -167,7 +169,10 @@ class Tally:
         for (op, buffer), size in boxes.items():
             asked = sectors[op, buffer]
             missed = asked if op == "store" else 0 if is_held else asked / 4
-            self.traffic[buffer] += runs * max(size, missed)
+            is_kept = op == "load" and buffer in self._kept and not self.plan.sweep
+            self.traffic[buffer] += runs * max(size - self._kept[buffer] * is_kept, missed)
+            if op == "load" and runs == 1 and boxes.total() <= _L1_BYTES // 2:
+                self._kept[buffer] = max(self._kept[buffer], size)
 
 
 def _is_repeated(stage: Stage, access: Value) -> bool:
@@ -218,4 +223,5 @@ def launch_cost(own: Tally) -> LaunchCost:
         l2_traffic=blocks * own.traffic.total(),
         shared_traffic=blocks * own.passes * _PASS_BYTES,
         shared_bytes=plan.shared_bytes,
+        overlap=2,
     )

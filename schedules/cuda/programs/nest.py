@@ -88,7 +88,7 @@ class Nest:
     counters: Mapping[Value, Expr]
     thread: Index
     _runs: Mapping[Value, tuple[Buffer, Buffer | None]] = field(default_factory=dict)
-    """Where each of the thread's runs along an axis starts, and if that is in doubt, whether it exists."""
+    """Where each of the thread's runs along an axis starts, and where in doubt, if it exists."""
     _held: Mapping[Value, _Held] = field(default_factory=dict)
 
     def write(self) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from itertools import count
@@ -36,8 +36,8 @@ _JOINING_THREADS, _ENOUGH_BLOCKS = 256, 128
 class Grid(NamedTuple):
     """The knobs of a launch. `tiles` has a size for each axis of the lead, and 0 for a whole one.
 
-    A block takes a `share` of the tiles along a swept axis, or all of them for 0. Each row in shared
-    memory has `padding` elements more. Stages with no shape get the one that suits them.
+    A block takes a `share` of the tiles along a swept axis, or all of them for 0. Each row in
+    shared memory has `padding` elements more. Stages with no shape get the one that suits them.
     """
 
     threads: int
@@ -240,8 +240,7 @@ class _Planner:
 
     def _staged(self, stage: Stage, box: Box, shape: Shape, position: int) -> Step:
         """Copy the operands that gain by it, for one part of the inner axes after another."""
-        is_global: Callable[[int], bool] = lambda buffer: buffer not in self.plan.arrays
-        loads = staged_loads(stage, shape, box, is_global) if shape.depth else []
+        loads = staged_loads(stage, shape, box, self.plan.arrays) if shape.depth else []
         if not loads:
             return self._step(stage, box, shape)
         rounds, box = [*_rounds(stage, box, shape.depth)], dict(box)

@@ -1,4 +1,4 @@
-"""Computes a stage's values in one thread, at one point. Indices have 32 bits where those suffice."""
+"""Computes a stage's values at one point of a thread. Indices have 32 bits where those suffice."""
 
 from __future__ import annotations
 

@@ -21,8 +21,10 @@ from fusetune.core.size import exact_quotient, magnitude, most
 from fusetune.tir.statements import ceil_div
 
 _TOTALS = {"add": "sum", "multiply": "prod"}
-_RUN, _BASE, _MOST_SERIAL = 8, 32, 64
-"""A thread's last digit along a row, which is a sector of floats; any other; and the first."""
+_RUN, _BASE, _MOST_SERIAL = 4, 32, 64
+"""The last digit along a row, which is one access of floats; any other; and the first."""
+_IN_A_BLOCK = 8192
+"""A longer row's totals go through global memory, so it has half as many."""
 _ENOUGH_COLUMNS = 1 << 15
 
 
@@ -54,11 +56,8 @@ def digits_for(stage: Stage) -> tuple[int, ...]:
     length, is_along_rows = most(stage.inner[0].extent), _is_along_rows(stage)
     if not is_along_rows and most_points(stage.of_kind(SPATIAL)) >= _ENOUGH_COLUMNS:
         return ()
-    bases = (
-        [_RUN // 2 if length % _RUN == _RUN // 2 else _RUN]
-        if is_along_rows and length > 2 * _RUN
-        else []
-    )
+    run = _RUN if length <= _IN_A_BLOCK or length % (2 * _RUN) == _RUN else 2 * _RUN
+    bases = [run] if is_along_rows and length > 4 * _RUN else []
     while length > _MOST_SERIAL * prod(bases):
         bases.insert(0, _BASE)
     return tuple(bases)

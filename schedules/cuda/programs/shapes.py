@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Container, Mapping
 from math import prod
 from typing import NamedTuple
 
@@ -72,9 +72,7 @@ def is_across(stage: Stage, shape: Shape, addresses: Addresses) -> bool:
     return weight(stage.axes[shape.along], addresses) > weight(stage.inner[-1], addresses)
 
 
-def staged_loads(
-    stage: Stage, shape: Shape, box: Box, is_global: Callable[[int], bool]
-) -> list[Value]:
+def staged_loads(stage: Stage, shape: Shape, box: Box, in_shared: Container[int]) -> list[Value]:
     """Return the loads that several threads repeat, or that lie crosswise to the threads."""
     spatial = [each for each in stage.of_kind(SPATIAL) if most(box[each].length) > 1]
 
@@ -88,7 +86,9 @@ def staged_loads(
         return along in load.axes and is_walked and not _is_contiguous(along, index)
 
     own = (
-        each for each in stage.loads if is_global(each.detail) and each.detail not in stage.written
+        each
+        for each in stage.loads
+        if each.detail not in in_shared and each.detail not in stage.written
     )
     return [
         x for x in own if x.condition is TRUE and is_affine(x.indices[0]) and spatial and gains(x)

@@ -3,7 +3,7 @@
 | knob | meaning |
 | --- | --- |
 | `cut` | Whether a launch ends after the stage |
-| `threads`, `share`, `padding`, and `tile` for each axis | The `Grid` of a launch that the stage leads |
+| `threads`, `share`, `padding`, a `tile` for each axis | The `Grid` of a launch that it leads |
 | The fields of a `Shape` | How threads divide the stage's box |
 """
 
@@ -106,7 +106,7 @@ class Schedules:
         return sum(min(map(self._descent(p).seconds, self._best(p)), default=inf) for p in parts)
 
     def _cuts(self) -> list[list[Part]]:
-        """Return the fewest launches, and those that come of joining neighbours while that gains."""
+        """Return the fewest launches, and those from joining neighbours while that gains."""
         count, forced = len(self._stages), self._program.forced
         fewest = self._parts({f"cut{n}": n in forced for n in range(count - 1)})
         if self._seconds(fewest) <= _NEAR_ENOUGH * self._floor + 2 * LAUNCH_SECONDS:

@@ -26,7 +26,7 @@ Lanes = tuple[tuple[Value, tuple[int, ...]], ...]
 
 
 class Request(NamedTuple):
-    """The cycles for which it holds the L1 cache or shared memory, and the sectors that it touches."""
+    """The cycles for which it holds L1 or shared memory, and the sectors that it touches."""
 
     passes: int
     sectors: int

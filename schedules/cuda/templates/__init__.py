@@ -11,11 +11,17 @@ from fusetune.schedules.cuda.templates.grouped import (
     GroupedGemv,
     GroupedRows,
     GroupedTensorGemm,
+    GroupedTf32Gemm,
 )
 from fusetune.schedules.cuda.templates.integer_gemm import IntegerGemm
-from fusetune.schedules.cuda.templates.matmul import CoreGemm, TensorGemm
+from fusetune.schedules.cuda.templates.matmul import CoreGemm, TensorGemm, Tf32Gemm
 from fusetune.schedules.cuda.templates.order import Order
-from fusetune.schedules.cuda.templates.packed_matmul import PackedGemm, PackedGemv, PackedTensorGemm
+from fusetune.schedules.cuda.templates.packed_matmul import (
+    PackedGemm,
+    PackedGemv,
+    PackedTensorGemm,
+    PackedWarpgroupGemm,
+)
 from fusetune.schedules.cuda.templates.pipelined_attention import PipelinedAttention
 from fusetune.schedules.cuda.templates.program import Program
 from fusetune.schedules.cuda.templates.rows import Rows
@@ -25,6 +31,7 @@ from fusetune.schedules.cuda.templates.window import Depthwise, IntegerDepthwise
 
 TEMPLATES = (
     CoreGemm,
+    Tf32Gemm,
     TensorGemm,
     WarpgroupGemm,
     Gemv,
@@ -34,6 +41,7 @@ TEMPLATES = (
     IntegerDepthwise,
     PackedGemm,
     PackedTensorGemm,
+    PackedWarpgroupGemm,
     PackedGemv,
     Pool,
     Rows,
@@ -47,6 +55,7 @@ TEMPLATES = (
     Order,
     Program,
     GroupedGemm,
+    GroupedTf32Gemm,
     GroupedTensorGemm,
     GroupedGemv,
     GroupedRows,

@@ -84,7 +84,7 @@ class Attention(AttentionNest):
         )
         scoring: WarpProduct = CoreProduct(rows, keys, 8)
         mixing: WarpProduct = CoreProduct(rows, features, 8)
-        if (precision := self.workload.precision).on_tensor_cores:
+        if (precision := self.workload.precision).is_narrow:
             scoring = TensorProduct(rows, keys, 4, precision.dtype, (q.along_depth, k.along_depth))
             mixing = TensorProduct(rows, features, 4, precision.dtype, (True, v.along_depth))
         height = rows * knobs["warps"]
@@ -100,7 +100,7 @@ class Attention(AttentionNest):
 
     def define_space(self) -> Space:
         queries, keys = (factor.view.shape[1] for factor in self._factors[:2])
-        heights = [16, 32] if self.workload.precision.on_tensor_cores else [8, 16, 32]
+        heights = [16, 32] if self.workload.precision.is_narrow else [8, 16, 32]
 
         def rule(knobs: Knobs) -> bool:
             plan = self._plan(knobs)

@@ -179,5 +179,5 @@ class GemvAcross(Gemv):
 
     @classmethod
     def accepts(cls, workload: Workload, device: Gpu) -> bool:
-        is_packed_so = workload.operands[1].constant and not workload.precision.on_tensor_cores
+        is_packed_so = workload.operands[1].constant and not workload.precision.is_narrow
         return is_packed_so and super().accepts(workload, device)

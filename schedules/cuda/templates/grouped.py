@@ -16,7 +16,7 @@ from fusetune.schedules.cuda import threads
 from fusetune.schedules.cuda.occupancy import LAUNCH_SECONDS
 from fusetune.schedules.cuda.templates.elementwise import Elementwise
 from fusetune.schedules.cuda.templates.gemv import Gemv
-from fusetune.schedules.cuda.templates.matmul import CoreGemm, TensorGemm
+from fusetune.schedules.cuda.templates.matmul import CoreGemm, TensorGemm, Tf32Gemm
 from fusetune.schedules.cuda.templates.rows import Rows
 from fusetune.schedules.grouped import Grouped
 from fusetune.schedules.template import Launch
@@ -75,6 +75,10 @@ class GroupedGemm(_CudaGrouped):
 
 class GroupedTensorGemm(_CudaGrouped):
     name, member = "cuda.grouped_tensor_gemm", TensorGemm
+
+
+class GroupedTf32Gemm(_CudaGrouped):
+    name, member = "cuda.grouped_tf32_gemm", Tf32Gemm
 
 
 class GroupedGemv(_CudaGrouped):

@@ -1,14 +1,20 @@
-"""Matmul and convolution: in float32 on the CUDA cores, and in 16 bits on tensor cores."""
+"""Matmul and convolution: in float32 on the CUDA cores, and in 16 bits or TF32 on tensor cores."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
 from fusetune.core.device import Gpu
+from fusetune.core.precision import TF32
 from fusetune.core.workload import Workload
 from fusetune.schedules.cuda.gemm import Gemm
 from fusetune.schedules.cuda.threads import WARP
-from fusetune.schedules.cuda.warp_product import CoreProduct, TensorProduct, WarpProduct
+from fusetune.schedules.cuda.warp_product import (
+    CoreProduct,
+    TensorProduct,
+    Tf32Product,
+    WarpProduct,
+)
 from fusetune.schedules.template import Knobs
 from fusetune.schedules.windows import is_depthwise
 
@@ -22,7 +28,7 @@ class CoreGemm(Gemm):
 
     @classmethod
     def accepts(cls, workload: Workload, device: Gpu) -> bool:
-        return not workload.precision.on_tensor_cores and not is_depthwise(workload)
+        return not workload.precision.is_narrow and not is_depthwise(workload)
 
     def warp_choices(self) -> Mapping[str, Sequence[int]]:
         sizes = [2, 4, 8]
@@ -45,10 +51,11 @@ class TensorGemm(Gemm):
 
     name = "cuda.tensor_gemm"
     revision = 1
+    multiplier = TensorProduct
 
     @classmethod
     def accepts(cls, workload: Workload, device: Gpu) -> bool:
-        return workload.precision.on_tensor_cores and not is_depthwise(workload)
+        return workload.precision.is_narrow and not is_depthwise(workload)
 
     def warp_choices(self) -> Mapping[str, Sequence[int]]:
         return {"warp_rows": [16, 32, 64], "warp_columns": [16, 32, 64], "depth": [16, 32, 64]}
@@ -56,7 +63,7 @@ class TensorGemm(Gemm):
     def warp_product(self, knobs: Knobs) -> WarpProduct:
         columns, left, right = knobs["warp_columns"], self.product.left, self.product.right
         along_depth = left.along_depth, right.along_depth
-        return TensorProduct(
+        return self.multiplier(
             knobs["warp_rows"],
             columns,
             4,
@@ -64,3 +71,17 @@ class TensorGemm(Gemm):
             along_depth,
             min(self.product.joined_fragments, columns // 8),
         )
+
+
+class Tf32Gemm(TensorGemm):
+    """It competes with the templates of float32, which are more exact."""
+
+    name = "cuda.tf32_gemm"
+    multiplier = Tf32Product
+
+    @classmethod
+    def accepts(cls, workload: Workload, device: Gpu) -> bool:
+        return workload.precision == TF32 and not is_depthwise(workload)
+
+    def warp_choices(self) -> Mapping[str, Sequence[int]]:
+        return {**super().warp_choices(), "depth": [8, 16, 32]}

@@ -30,6 +30,7 @@ from fusetune.schedules.cuda.occupancy import (
 )
 from fusetune.schedules.cuda.team import Teams
 from fusetune.schedules.cuda.templates.matmul import CoreGemm, TensorGemm
+from fusetune.schedules.cuda.templates.warpgroup_gemm import WarpgroupGemm
 from fusetune.schedules.cuda.tensor import Run, Tensor, Writer, item_bytes
 from fusetune.schedules.cuda.threads import WARP
 from fusetune.schedules.elementwise import LIBRARY
@@ -240,8 +241,7 @@ class PackedGemm(Composed[Gpu]):
 
     @classmethod
     def accepts(cls, workload: Workload, device: Gpu) -> bool:
-        is_for_member = workload.precision.on_tensor_cores == (cls.member is TensorGemm)
-        return is_for_member and PackedProduct(workload).rows > 1
+        return cls.member.accepts(workload, device) and PackedProduct(workload).rows > 1
 
     @cached_property
     def _product(self) -> PackedProduct:
@@ -257,9 +257,7 @@ class PackedGemm(Composed[Gpu]):
         product, precision, left = self._product, self.workload.precision, self.workload.operands[0]
         if self._copies_rows:
             left = Operand(precision.dtype, product.rows * product.depth, View.dense(left.shape))
-        view = View.dense(
-            [product.depth, product.columns], [1, 0] if precision.on_tensor_cores else None
-        )
+        view = View.dense([product.depth, product.columns], [1, 0] if precision.is_narrow else None)
         right = Operand(precision.dtype, product.depth * product.columns, view)
         family = families.Matmul(paired=bool(self.workload.pairs) or None)
         return replace(self.workload, family=family, operands=(left, right))
@@ -324,3 +322,8 @@ class PackedGemm(Composed[Gpu]):
 class PackedTensorGemm(PackedGemm):
     name = "cuda.packed_tensor_gemm"
     member = TensorGemm
+
+
+class PackedWarpgroupGemm(PackedGemm):
+    name = "cuda.packed_warpgroup_gemm"
+    member = WarpgroupGemm

@@ -94,11 +94,11 @@ class PipelinedAttention(AttentionNest):
     """
 
     name = "cuda.pipelined_attention"
-    revision = 1
+    revision = 2
 
     @classmethod
     def accepts(cls, workload: Workload, device: Gpu) -> bool:
-        return workload.precision.on_tensor_cores and device.capability >= instructions.ASYNC_FROM
+        return workload.precision.is_narrow and device.capability >= instructions.ASYNC_FROM
 
     @property
     def _overlaps(self) -> bool:

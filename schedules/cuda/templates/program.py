@@ -9,7 +9,7 @@ from tvm.tirx import PrimFunc
 from fusetune.core import families
 from fusetune.core.device import Gpu
 from fusetune.schedules.cuda.programs.block import write_launch
-from fusetune.schedules.cuda.programs.costs import launch_cost
+from fusetune.schedules.cuda.programs.costs import Tally, launch_cost
 from fusetune.schedules.cuda.programs.cuts import Cuttable
 from fusetune.schedules.cuda.programs.space import Schedules
 from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
@@ -42,9 +42,13 @@ class Program(Template[Gpu]):
     def fits_ranges(self, knobs: Knobs) -> bool:
         return self._schedules.is_valid(knobs)
 
+    def tallies(self, knobs: Knobs) -> list[Tally]:
+        """Return what a block of each launch does."""
+        return self._schedules.tallies(knobs)
+
     def estimate(self, knobs: Knobs) -> Estimate:
         """The features are those of the longest launch."""
-        tallies = self._schedules.tallies(knobs)
+        tallies = self.tallies(knobs)
         own = [
             launch_cost(each).estimate(self.device, launches=len(tallies), code=each.code)
             for each in tallies
@@ -53,10 +57,10 @@ class Program(Template[Gpu]):
         return Estimate(sum(each.seconds for each in own), longest.features)
 
     def launches(self, knobs: Knobs) -> list[Launch]:
-        return [each.plan.launch for each in self._schedules.tallies(knobs)]
+        return [each.plan.launch for each in self.tallies(knobs)]
 
     def emit(self, knobs: Knobs) -> PrimFunc:
-        plans = [each.plan for each in self._schedules.tallies(knobs)]
+        plans = [each.plan for each in self.tallies(knobs)]
         tensors = (*self.workload.inputs, *self.workload.outputs)
 
         def body() -> None:

@@ -42,12 +42,12 @@ class WarpgroupGemm(ProductTemplate):
     """
 
     name = "cuda.warpgroup_gemm"
-    revision = 1
+    revision = 2
 
     @classmethod
     def accepts(cls, workload: Workload, device: Gpu) -> bool:
         is_hopper = device.capability == WGMMA_CAPABILITY
-        return is_hopper and workload.precision.on_tensor_cores and not is_depthwise(workload)
+        return is_hopper and workload.precision.is_narrow and not is_depthwise(workload)
 
     @cached_property
     def _packs(self) -> bool:

@@ -18,7 +18,7 @@ from tvm import tirx
 
 from fusetune.backends.backend import Backend, kernel_of, unmeasurable
 from fusetune.backends.cuda.bfloat16 import bfloat16_as_bits
-from fusetune.backends.cuda.dependent_launch import launch_dependently
+from fusetune.backends.cuda.dependent_launch import NEVER_OVERLAPS, launch_dependently
 from fusetune.backends.cuda.imports import compile_imports, cuda_sources, pack_imports
 from fusetune.backends.cuda.launcher.sources import write_launcher
 from fusetune.backends.cuda.nvrtc import check_nvrtc
@@ -42,6 +42,7 @@ from fusetune.runtime.cuda_context import start_cuda, working_on
 from fusetune.runtime.cuda_libraries import LINKED_MAJOR
 from fusetune.runtime.loaders import CudaLoader
 from fusetune.schedules.cuda import hopper
+from fusetune.schedules.cuda.occupancy import PORTABLE_SHARED_BYTES
 from fusetune.schedules.template import Schedule
 from fusetune.system import driver
 from fusetune.system.driver import NoGpuError
@@ -49,7 +50,12 @@ from fusetune.system.environment import default_variable
 
 _MOST_ELEMENTS = 2**31 - 2**24
 """Kernels count in 32 bits, and their last tiles reach past a tensor's end."""
-_EXCLUSIVE = f"sm_{WGMMA_CAPABILITY}a"
+_EXCLUSIVE = {
+    f"{isa}a"
+    for isa, gpu in GPU_ARCHITECTURES.items()
+    if gpu.capability >= WGMMA_CAPABILITY and gpu.shared_bytes > 2 * PORTABLE_SHARED_BYTES
+}
+"""The targets whose blocks may take all of a large shared memory."""
 
 
 def _capability(isa: str) -> int:
@@ -61,7 +67,7 @@ class CudaBackend(CudaLoader, Backend[Gpu]):
 
     @classmethod
     def instruction_sets(cls) -> list[str]:
-        known = {*GPU_ARCHITECTURES, _EXCLUSIVE, *(gpu.isa for gpu in cls.nameable_devices())}
+        known = {*GPU_ARCHITECTURES, *_EXCLUSIVE, *(gpu.isa for gpu in cls.nameable_devices())}
         oldest = min(each.capability for each in GPU_ARCHITECTURES.values())
         with suppress(FusetuneError):
             known |= {each for each in toolchain().architectures() if _capability(each) >= oldest}
@@ -73,7 +79,7 @@ class CudaBackend(CudaLoader, Backend[Gpu]):
             here, wanted = driver.gpu_here(), _capability(isa)
             if here is None or here.capability != wanted:
                 here = [gpu for gpu in GPU_ARCHITECTURES.values() if gpu.capability <= wanted][-1]
-            return replace(here, isa=f"sm_{wanted}", is_exclusive=isa == _EXCLUSIVE)
+            return replace(here, isa=f"sm_{wanted}", is_exclusive=isa in _EXCLUSIVE)
         try:
             return driver.local_gpu()
         except NoGpuError as error:
@@ -131,9 +137,9 @@ class CudaBackend(CudaLoader, Backend[Gpu]):
             )
 
     def less_portable(self) -> tuple[Gpu, str] | None:
-        if self.device.capability != WGMMA_CAPABILITY or self.device.is_exclusive:
+        if (isa := f"{self.device.isa}a") not in _EXCLUSIVE or self.device.is_exclusive:
             return None
-        clause = f"--target cuda:{_EXCLUSIVE}, whose modules run on no newer GPU,"
+        clause = f"--target cuda:{isa}, whose modules run on no newer GPU,"
         return replace(self.device, is_exclusive=True), clause
 
     def check_sizes(self, workloads: Iterable[Workload]) -> None:
@@ -165,6 +171,9 @@ class CudaBackend(CudaLoader, Backend[Gpu]):
 
     def compile_function(self, function: tirx.PrimFunc, name: str = "kernel") -> Any:
         return super().compile_function(bfloat16_as_bits(function), name)
+
+    def compile_trial(self, function: tirx.PrimFunc) -> Any:
+        return self.compile_function(function.with_attr(NEVER_OVERLAPS, True))
 
     def in_module(self, function: ScheduledFunction) -> tirx.PrimFunc:
         """TVM writes a source for each distinct target, and NVRTC compiles them side by side."""

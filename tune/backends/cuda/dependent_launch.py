@@ -6,6 +6,7 @@ Any other kernel only waits, at its top. An early release there made whole model
 
 from typing import Any
 
+import tvm
 from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
 
@@ -13,12 +14,14 @@ from fusetune.schedules.cuda import hopper
 from fusetune.tir.search import nodes
 
 LAUNCH_TAGS, DEPENDENT = "tirx.kernel_launch_params", "tirx.use_programtic_dependent_launch"
+NEVER_OVERLAPS = "fusetune.never_overlaps"
+"""On a candidate. It is timed behind launches of itself, which only some kernels could overlap."""
 
 
 def launch_dependently(*, all_kernels: bool) -> Any:
     """Return the pass, for kernels that were split from their host functions."""
 
-    def mark(kernel: tirx.PrimFunc, _module: Any, _context: Any) -> tirx.PrimFunc:
+    def mark(kernel: tirx.PrimFunc, overlaps: bool) -> tirx.PrimFunc:
         if LAUNCH_TAGS not in kernel.attrs:
             return kernel
         if not _waits(kernel):
@@ -27,11 +30,17 @@ def launch_dependently(*, all_kernels: bool) -> Any:
             with IRBuilder() as wait:
                 hopper.await_previous_kernel()
             kernel = kernel.with_body(tirx.SeqStmt([wait.get(), kernel.body]))
-        kernel = kernel.with_attr(LAUNCH_TAGS, [DEPENDENT, *kernel.attrs[LAUNCH_TAGS]])
+        if overlaps:
+            kernel = kernel.with_attr(LAUNCH_TAGS, [DEPENDENT, *kernel.attrs[LAUNCH_TAGS]])
         # Through a __restrict__ pointer, the compiler may move a load to before the wait.
         return kernel.without_attr("tirx.noalias")
 
-    return tirx.transform.prim_func_pass(mark, opt_level=0)
+    def mark_all(module: tvm.IRModule, _context: Any) -> tvm.IRModule:
+        overlaps = not any(NEVER_OVERLAPS in each.attrs for each in module.functions.values())
+        marked = {name: mark(each, overlaps) for name, each in module.functions.items()}
+        return tvm.IRModule(marked, attrs=module.attrs)
+
+    return tvm.transform.module_pass(mark_all, opt_level=0)
 
 
 def _waits(kernel: tirx.PrimFunc) -> bool:

@@ -149,12 +149,15 @@ static int call_kernel(const Instance* at, const Memory* memory, const Call* cal
   return observer ? TVMFFIFunctionCall(observer, named, 1 + count, &result) : 0;
 }
 
+static int is_made(const Instance* at, const Call* call) {
+  const int64_t measure = value(at, call->measure);
+  return measure >= call->low && measure < call->high;
+}
+
 static int call_kernels(const Instance* at, const Memory* memory, void* observer) {
   for (int i = 0; i < at->variant->calls; i++) {
     const Call* call = &calls[at->variant->first_call + i];
-    const int64_t measure = value(at, call->measure);
-    if (measure < call->low || measure >= call->high) continue;
-    TRY(call_kernel(at, memory, call, observer));
+    if (is_made(at, call)) TRY(call_kernel(at, memory, call, observer));
   }
   return 0;
 }

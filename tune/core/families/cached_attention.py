@@ -29,6 +29,7 @@ class CachedAttention(Family):
     scale: float
 
     name = "cached_attention"
+    is_product = converts_operands = True
     caches, scores_features = (3, 4), True
 
     def stated(self, operands: tuple[Shape, ...], result: Shape) -> Anchor:

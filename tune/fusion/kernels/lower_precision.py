@@ -82,7 +82,7 @@ def _retyped(graph: FusedGraph, precision: Precision, dtypes: Mapping[int, str])
         old, count = call.workload, len(call.workload.operands)
         new = replace(
             old,
-            precision=precision if old.family.is_product else old.precision,
+            precision=precision.of(old.family.name) if old.family.is_product else old.precision,
             operands=stored(old.operands, call.inputs[:count]),
             extras=stored(old.extras, call.inputs[count:]),
             outputs=stored(old.outputs, call.outputs),

@@ -114,9 +114,16 @@ class _Fuser:
         return formula_of(graph.constants[buffer]) if is_plain else None
 
     def _gain(self, position: int) -> float:
-        own = self._calls[position].workload
-        gain = own.family.gpu_gain if self._is_for_gpu else own.family.template_gain
-        return 1 if position in self._units else gain(own.operands, own.output.shape)
+        call = self._calls[position]
+        if position in self._units:
+            return 1
+        family, form = call.workload.family, (call.workload.operands, call.workload.output.shape)
+        if not self._is_for_gpu:
+            return family.template_gain(*form)
+        # A program's tiles keep what a stencil reads again. A template sees unrelated operands.
+        again = (each for each in call.inputs if call.inputs.count(each) > 1)
+        rereads = any(most(self._operands[each].touched_bytes) >= _CACHED_BYTES for each in again)
+        return family.gpu_gain(*form) / (2 if rereads else 1)
 
     def _ratio(self, units: Iterable[Unit], positions: Iterable[int]) -> float:
         """Return the time of the `units`, over that of the kernels that they would replace."""

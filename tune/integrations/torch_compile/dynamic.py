@@ -163,6 +163,7 @@ class Dynamic:
             place=(self._setting.frame, steps[0].origin),
             gpu=self._gpu,
             operators=sum(not step.is_view for step in steps),
+            convolves=any(step.convolves for step in steps),
             share=self._setting.share,
             is_searched=self._is_searched and not earlier,
         )

@@ -166,6 +166,7 @@ class Part:
             place=(self._setting.frame, self.steps[0].origin),
             gpu=self._gpu,
             operators=operators,
+            convolves=any(step.convolves for step in self.steps),
             share=self._setting.share * operators,
             is_searched=self._is_searched,
         )

@@ -15,6 +15,7 @@ from torch._dynamo.convert_frame import compile_lock
 
 from fusetune import api
 from fusetune.core.errors import FusetuneError, UsageError
+from fusetune.core.precision import FULL, TF32
 from fusetune.core.quantization import NothingToQuantizeError
 from fusetune.core.size import Range
 from fusetune.frontends.torch.graphs import AtenGraph, RangedAtenGraph
@@ -24,6 +25,7 @@ from fusetune.pipeline.request import Request, make_request
 from fusetune.pipeline.setting import prepare
 from fusetune.runtime.module import Module
 from fusetune.search.budget import DEFAULT_SECONDS, Budget
+from fusetune.system import driver
 
 BUILDING = compile_lock
 """Tracing changes torch's global state, so it takes turns with Dynamo's own."""
@@ -54,6 +56,7 @@ class Order:
     operators: int
     share: float
     is_searched: bool
+    convolves: bool
     ranges: Sequence[Range] = ()
 
 
@@ -122,6 +125,9 @@ class Session:
             options["dim"] = {r.name: f"{r.low}..{r.high}:{r.step}" for r in order.ranges}
         if order.gpu and "rpc" not in options:
             options.setdefault("target", str(order.gpu))
+        if order.gpu and options.get("target") == str(order.gpu):
+            capability = driver.local_gpu(order.gpu.index).capability
+            options.setdefault("precision", torchs_precision(capability, order.convolves))
         if options.keys() & _ABOUT_THE_SEARCH:
             budget = Budget.parse(options.pop("budget", None), options.pop("trials", None))
             if budget.seconds < math.inf:
@@ -139,6 +145,15 @@ class Session:
                     path = Path(options[name])
                     options[name] = path.with_stem(f"{path.stem}-{number + 1}")
         return options
+
+
+def torchs_precision(capability: int, convolves: bool) -> str:
+    """Return what torch's own settings allow on a GPU. By default, that is TF32 in convolutions."""
+    settings = {"conv": torch.backends.cudnn.conv, "matmul": torch.backends.cuda.matmul}
+    allowed = [name for name, each in settings.items() if each.fp32_precision == "tf32"]
+    if capability < TF32.oldest_capability or allowed in ([], ["conv"] * (not convolves)):
+        return FULL.name
+    return TF32.name if len(allowed) > 1 else f"{TF32.name}-{allowed[0]}"
 
 
 def _request(options: Mapping[str, Any]) -> Request:

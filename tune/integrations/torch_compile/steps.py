@@ -60,6 +60,10 @@ class Step:
     def is_view(self) -> bool:
         return bool(self.made) and not self.writes and all(each.base for each in self.made)
 
+    @property
+    def convolves(self) -> bool:
+        return "conv" in str(self.op) and "convert" not in str(self.op)
+
     def arguments(self, given: Callable[[Any], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Return `args` and `kwargs`, with `given` applied to each item."""
 

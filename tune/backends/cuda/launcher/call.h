@@ -1,7 +1,11 @@
-/* One call: a launch that copies the inputs in, the graph, and one that copies the outputs out.
+/* One call: a launch of the graph, whose kernels use the caller's tensors where those lie.
  *
- * The graph knows only the arena's addresses, so the caller's tensors may move between calls.
+ * A tensor that they cannot use goes through the arena, by one launch before the graph for all such
+ * inputs, and one after it for the outputs.
  */
+
+/* TVM's code counts on it. */
+#define KERNEL_ALIGNMENT 64
 
 /* Enough blocks to fill any GPU. Each thread moves 16 bytes at a time. */
 #define MOST_TRANSFER_BLOCKS 2048
@@ -12,11 +16,41 @@ typedef struct {
   const Instance* at;
   DLTensor** tensors;
   CUstream stream;
-  CUdeviceptr arena;
   long long* reports;
+  char** places; /* Where the kernels find each input and output. */
+  Memory memory;
 } Request;
 
 static int is_on_host(const DLTensor* tensor) { return tensor->device.device_type != kDLCUDA; }
+
+static char* start_of(const DLTensor* tensor) { return (char*)tensor->data + tensor->byte_offset; }
+
+/* A C program may give one tensor as an input and as an output. */
+static int overlaps_another(const Request* request, int own) {
+  const Variant* variant = request->at->variant;
+  const Port* first = &ports[variant->first_port];
+  const char* start = start_of(request->tensors[own]);
+  const char* end = start + value(request->at, first[own].buffer.bytes);
+  for (int i = 0; i < variant->inputs + variant->outputs; i++) {
+    const char* other = start_of(request->tensors[i]);
+    if (i != own && other < end && start < other + value(request->at, first[i].buffer.bytes)) return 1;
+  }
+  return 0;
+}
+
+/* Indices are still copied, since that is how a bad one is replaced. */
+static void place(Session* session, Request* request, CUdeviceptr arena) {
+  const Variant* variant = request->at->variant;
+  request->memory = memory_of(session, arena, request->places);
+  place_in_arena(request->at, arena, request->places);
+  for (int i = 0; i < variant->inputs + variant->outputs && !session->margin; i++) {
+    const Port* port = &ports[variant->first_port + i];
+    const DLTensor* tensor = request->tensors[i];
+    if (is_on_host(tensor) || port->subject || !value(request->at, port->buffer.bytes)) continue;
+    if ((uintptr_t)start_of(tensor) % KERNEL_ALIGNMENT) continue;
+    if (i < variant->inputs || !overlaps_another(request, i)) request->places[i] = start_of(tensor);
+  }
+}
 
 static int launch_transfers(Session* session, Transfers* jobs, int count, CUstream stream) {
   long long blocks = 1;
@@ -39,8 +73,8 @@ static int transfer(Session* session, const Request* request, int first, int end
     const Port* port = &ports[number];
     const DLTensor* tensor = i < variant->inputs + variant->outputs ? request->tensors[i] : NULL;
     const size_t bytes = value(at, port->buffer.bytes);
-    char* inside = (char*)(request->arena + value(at, port->buffer.offset));
-    char* outside = tensor ? (char*)tensor->data + tensor->byte_offset : inside;
+    char* inside = address(at, &request->memory, &port->buffer);
+    char* outside = tensor ? start_of(tensor) : inside;
     char* source = i < variant->inputs ? outside : inside;
     char* target = i < variant->inputs ? inside : outside;
     if (bytes && tensor && is_on_host(tensor)) {
@@ -91,23 +125,25 @@ static int join_capture(Session* session, Request* request, cuuint64_t capture, 
   const Variant* variant = request->at->variant;
   const size_t bytes = value(request->at, variant->arena_bytes);
   request->reports = session->reports_on_gpu->earlier;
-  TRY(lend_arena(session, bytes, request->stream, capture, graph, &request->arena));
+  CUdeviceptr arena;
+  TRY(lend_arena(session, bytes, request->stream, capture, graph, &arena));
+  place(session, request, arena);
   TRY(transfer(session, request, 0, variant->inputs));
-  TRY(launch_singly(session, request->at, request->arena, request->stream));
+  TRY(launch_singly(session, request->at, &request->memory, request->stream));
   return transfer_results(session, request);
 }
 
 /* With `marks_check`, the event `checked` is recorded once the inputs are in. */
 static int enqueue(Session* session, const Request* request, int marks_check) {
   CUgraphExec graph;
-  TRY(find_graph(session, request->at, &graph));
+  TRY(find_graph(session, request->at, &request->memory, &graph));
   TRY(take_mark(session, request->stream));
   TRY(transfer(session, request, 0, request->at->variant->inputs));
   if (marks_check) CUDA(cuEventRecord, session->checked, request->stream);
   if (graph) {
     CUDA(cuGraphLaunch, graph, request->stream);
   } else {
-    TRY(launch_singly(session, request->at, request->arena, request->stream));
+    TRY(launch_singly(session, request->at, &request->memory, request->stream));
   }
   return transfer_results(session, request);
 }
@@ -127,7 +163,8 @@ static int run(Session* session, const Instance* at, DLTensor** tensors, CUstrea
   }
   TRY(require_state((void*)session->state));
   TRY(collect_earlier(session));
-  Request request = {at, tensors, stream};
+  char* places[variant->inputs + variant->outputs + 1];
+  Request request = {at, tensors, stream, .places = places};
 
   CUstreamCaptureStatus capturing;
   cuuint64_t capture;
@@ -143,7 +180,7 @@ static int run(Session* session, const Instance* at, DLTensor** tensors, CUstrea
   }
 
   TRY(make_room(session, value(at, variant->arena_bytes)));
-  request.arena = session->arena;
+  place(session, &request, session->arena);
   /* Where only inputs need checking, the host waits for that alone, while the graph runs on. */
   const int checks_now = !session->defers_checks;
   CUevent awaited = uses_host || (checks_now && variant->checks) ? session->finished

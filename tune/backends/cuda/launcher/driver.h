@@ -9,7 +9,8 @@
   X(cuCtxGetCurrent) X(cuCtxSetCurrent) X(cuDeviceGet) X(cuDevicePrimaryCtxRetain)               \
   X(cuEventCreate) X(cuEventDestroy) X(cuEventRecord) X(cuEventSynchronize)                      \
   X(cuFuncSetAttribute) X(cuGetErrorName) X(cuGraphAddKernelNode) X(cuGraphCreate)               \
-  X(cuGraphDestroy) X(cuGraphExecDestroy) X(cuGraphInstantiate) X(cuGraphKernelNodeSetAttribute) \
+  X(cuGraphDestroy) X(cuGraphExecDestroy) X(cuGraphExecKernelNodeSetParams)                      \
+  X(cuGraphInstantiate) X(cuGraphKernelNodeSetAttribute)                                         \
   X(cuGraphLaunch) X(cuGraphRetainUserObject) X(cuLaunchKernelEx) X(cuMemAlloc) X(cuMemFree)     \
   X(cuMemFreeHost) X(cuMemHostAlloc) X(cuMemHostGetDevicePointer) X(cuMemcpyAsync)               \
   X(cuMemsetD8Async) X(cuModuleGetFunction) X(cuModuleLoadData) X(cuModuleUnload)                \

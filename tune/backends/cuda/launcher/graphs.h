@@ -4,28 +4,58 @@
  * some come twice by chance. */
 #define CALLS_FOR_A_GRAPH 3
 
-/* Runs the host functions that TVM generated, whose launches go `to` there. */
-static int send_kernels(Session* session, const Instance* at, CUdeviceptr arena, Destination* to) {
-  const Memory memory = {{kDLCUDA, session->gpu}, session->addresses, (char*)arena,
-                         (char*)session->state};
-  Destination* outer = destination;
-  destination = to;
-  int status = call_kernels(at, &memory, session->observer);
+static Memory memory_of(Session* session, CUdeviceptr arena, char* const* ports) {
+  return (Memory){{kDLCUDA, session->gpu}, session->addresses, (char*)arena, (char*)session->state,
+                  ports};
+}
+
+static int launch_singly(Session* session, const Instance* at, const Memory* memory,
+                         CUstream stream) {
+  Destination *outer = destination, to = {session->kernels, stream};
+  destination = &to;
+  int status = call_kernels(at, memory, session->observer);
   destination = outer;
   return status;
 }
 
-static int launch_singly(Session* session, const Instance* at, CUdeviceptr arena, CUstream stream) {
-  return send_kernels(session, at, arena, &(Destination){session->kernels, stream});
+/* The driver frees a graph only once its launches have ended. */
+static void free_graph(Graph* kept) {
+  if (kept->ready) driver.cuGraphExecDestroy(kept->ready);
+  if (kept->source) driver.cuGraphDestroy(kept->source);
+  free(kept->nodes), free(kept->first_nodes), free(kept->ports);
+  kept->ready = NULL, kept->source = NULL;
+  kept->nodes = NULL, kept->first_nodes = NULL, kept->ports = NULL;
 }
 
-/* It is no error that the driver refuses a graph. */
-static int make_graph(Session* session, const Instance* at, Graph* kept) {
-  Destination to = {session->kernels};
-  if (driver.cuGraphCreate(&to.graph, 0)) return 0;
-  int status = send_kernels(session, at, session->arena, &to);
-  if (!status && driver.cuGraphInstantiate(&kept->ready, to.graph, 0)) kept->ready = NULL;
-  driver.cuGraphDestroy(to.graph);
+static void drop(Graph* kept) {
+  free_graph(kept);
+  *kept = (Graph){0};
+}
+
+static int has_moved(const Call* call, char* const* before, char* const* now) {
+  for (const Buffer* each = call->arguments; each < call->arguments + call->count; each++)
+    if (each->port >= 0 && before[each->port] != now[each->port]) return 1;
+  return 0;
+}
+
+/* Has the host functions make the nodes, or once those are ready, renew the ones whose tensors have
+ * moved. It is no error that the driver refuses either: there is then no graph. */
+static int send_nodes(Session* session, const Instance* at, const Memory* memory, Graph* kept) {
+  const Variant* variant = at->variant;
+  Destination *outer = destination, to = {session->kernels, NULL, kept->source, kept->ready, kept->nodes};
+  destination = &to;
+  int status = 0;
+  for (int i = 0; i < variant->calls && !status; i++) {
+    const Call* call = &calls[variant->first_call + i];
+    if (!is_made(at, call) || (kept->ready && !has_moved(call, kept->ports, memory->ports))) continue;
+    if (kept->ready) to.next = kept->first_nodes[i];
+    kept->first_nodes[i] = to.next;
+    status = call_kernel(at, memory, call, NULL);
+  }
+  destination = outer;
+  kept->nodes = to.nodes;
+  memcpy(kept->ports, memory->ports, (variant->inputs + variant->outputs) * sizeof(char*));
+  if (status) free_graph(kept);
   if (!to.is_refused) return status;
   void* error = NULL;
   TVMFFIErrorMoveFromRaised(&error);
@@ -33,10 +63,16 @@ static int make_graph(Session* session, const Instance* at, Graph* kept) {
   return 0;
 }
 
-/* The driver frees a graph only once its launches have ended. */
-static void drop(Graph* kept) {
-  if (kept->ready) driver.cuGraphExecDestroy(kept->ready);
-  *kept = (Graph){0};
+static int make_graph(Session* session, const Instance* at, const Memory* memory, Graph* kept) {
+  kept->first_nodes = calloc(at->variant->calls, sizeof(int));
+  kept->ports = calloc(PORTS + 1, sizeof(char*));
+  if (kept->first_nodes && kept->ports && !driver.cuGraphCreate(&kept->source, 0)) {
+    TRY(send_nodes(session, at, memory, kept));
+    if (kept->source && !driver.cuGraphInstantiate(&kept->ready, kept->source, 0)) return 0;
+  }
+  kept->ready = NULL;
+  free_graph(kept);
+  return 0;
 }
 
 /* Returns the entry for these sizes. A new one takes the place of the least recently used. */
@@ -57,12 +93,16 @@ static Graph* entry(Session* session, const Instance* at) {
 }
 
 /* Gives NULL if the kernels are to be launched singly. */
-static int find_graph(Session* session, const Instance* at, CUgraphExec* graph) {
+static int find_graph(Session* session, const Instance* at, const Memory* memory,
+                      CUgraphExec* graph) {
   *graph = NULL;
   if (session->observer || !at->variant->calls) return 0;
   Graph* kept = entry(session, at);
   const int needed = at->variant->ranges ? CALLS_FOR_A_GRAPH : 1;
-  if (kept->calls < needed && ++kept->calls == needed) TRY(make_graph(session, at, kept));
+  const size_t bytes = (at->variant->inputs + at->variant->outputs) * sizeof(char*);
+  if (kept->calls < needed && ++kept->calls == needed) TRY(make_graph(session, at, memory, kept));
+  if (kept->ready && memcmp(kept->ports, memory->ports, bytes))
+    TRY(send_nodes(session, at, memory, kept));
   *graph = kept->ready;
   return 0;
 }
@@ -83,13 +123,24 @@ static int make_room(Session* session, size_t bytes) {
   return replace_arena(session, larger(bytes, session->arena_bytes / 4 * 5));
 }
 
+/* Gives each input and output its room in the arena. */
+static void place_in_arena(const Instance* at, CUdeviceptr arena, char** places) {
+  for (int i = 0; i < at->variant->inputs + at->variant->outputs; i++)
+    places[i] = (char*)arena + value(at, ports[at->variant->first_port + i].buffer.offset);
+}
+
 static int make_fixed_graphs(Session* session) {
   size_t bytes = 0;
   for (int i = 0; i < VARIANTS && !variants[i].ranges; i++)
     bytes = larger(bytes, variants[i].arena_bytes.fixed);
   TRY(make_room(session, bytes));
   CUgraphExec graph;
-  for (int i = 0; i < VARIANTS && !variants[i].ranges; i++)
-    TRY(find_graph(session, &(Instance){&variants[i]}, &graph));
+  char* places[PORTS + 1];
+  const Memory memory = memory_of(session, session->arena, places);
+  for (int i = 0; i < VARIANTS && !variants[i].ranges; i++) {
+    const Instance at = {&variants[i]};
+    place_in_arena(&at, session->arena, places);
+    TRY(find_graph(session, &at, &memory, &graph));
+  }
   return 0;
 }

@@ -100,12 +100,15 @@ static int prepare(Code* code, const Kernel* kernel, Launch* launch) {
   return 0;
 }
 
-/* Where this thread's launches go: into `graph` behind its `last` node, or else onto `stream`. */
+/* Where this thread's launches go. With `ready`, each replaces the next of its `nodes`. With only a
+ * `graph`, each becomes a new one of those. Else they go onto `stream`. */
 typedef struct {
   Code* code;
   CUstream stream;
   CUgraph graph;
-  CUgraphNode last;
+  CUgraphExec ready;
+  CUgraphNode* nodes;
+  int next;
   int is_refused; /* The driver would not take a node. */
 } Destination;
 
@@ -132,23 +135,35 @@ static int launch_on(CUstream stream, const Launch* launch) {
   return 0;
 }
 
-/* A dependent launch is an edge of a kind of its own. Without that, a plain edge is still right. */
-static int add_node(Destination* to, const Launch* launch) {
+static CUDA_KERNEL_NODE_PARAMS as_node(const Launch* launch) {
   const unsigned *blocks = launch->blocks, *threads = launch->threads;
-  const CUDA_KERNEL_NODE_PARAMS parameters = {
+  return (CUDA_KERNEL_NODE_PARAMS){
       launch->function, blocks[0],  blocks[1],            blocks[2],        threads[0],
       threads[1],       threads[2], launch->shared_bytes, launch->arguments};
-  const int overlaps = to->last && launch->is_dependent && driver.add_edges;
-  CUgraphNode node;
-  CUDA(cuGraphAddKernelNode, &node, to->graph, to->last && !overlaps ? &to->last : NULL,
-       to->last && !overlaps, &parameters);
+}
+
+static int replace_node(Destination* to, const Launch* launch) {
+  const CUDA_KERNEL_NODE_PARAMS parameters = as_node(launch);
+  CUDA(cuGraphExecKernelNodeSetParams, to->ready, to->nodes[to->next++], &parameters);
+  return 0;
+}
+
+/* A dependent launch is an edge of a kind of its own. Without that, a plain edge is still right. */
+static int add_node(Destination* to, const Launch* launch) {
+  CUgraphNode node, *nodes = realloc(to->nodes, (to->next + 1) * sizeof node);
+  if (!nodes) return fail(GPU, "the host is out of memory");
+  to->nodes = nodes;
+  const CUgraphNode* last = to->next ? &nodes[to->next - 1] : NULL;
+  const CUDA_KERNEL_NODE_PARAMS parameters = as_node(launch);
+  const int overlaps = last && launch->is_dependent && driver.add_edges;
+  CUDA(cuGraphAddKernelNode, &node, to->graph, overlaps ? NULL : last, last && !overlaps, &parameters);
   const CUlaunchAttributeValue cluster = cluster_of(launch);
   if (launch->has_cluster)
     CUDA(cuGraphKernelNodeSetAttribute, node, CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, &cluster);
   const CUgraphEdgeData edge = {.from_port = CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC,
                                 .type = CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC};
-  if (overlaps) CUDA(add_edges, to->graph, &to->last, &node, &edge, 1);
-  to->last = node;
+  if (overlaps) CUDA(add_edges, to->graph, last, &node, &edge, 1);
+  nodes[to->next++] = node;
   return 0;
 }
 
@@ -200,5 +215,5 @@ __attribute__((visibility("hidden"))) int fusetune_launch(const TVMFFIAny* args,
   pthread_mutex_unlock(&codes_lock);
   TRY(status);
   if (!destination->graph) return launch_on(destination->stream, &launch);
-  return (destination->is_refused = add_node(destination, &launch));
+  return (destination->is_refused = (destination->ready ? replace_node : add_node)(destination, &launch));
 }

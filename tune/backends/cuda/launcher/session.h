@@ -9,6 +9,10 @@ typedef struct {
   int64_t sizes[MOST_RANGES];
   CUgraphExec ready; /* None until it is made, or where the driver refused it. */
   int calls;         /* Counted until then. */
+  CUgraph source;    /* It must stay, for its `nodes` to name those of `ready`. */
+  CUgraphNode* nodes;
+  int* first_nodes; /* For each of the variant's calls. */
+  char** ports;     /* Where its nodes take each input and output to be. */
   uint64_t last_use;
 } Graph;
 

@@ -1,4 +1,4 @@
-// Copies tensors between the caller's memory and the fixed addresses that a graph works on.
+// Copies tensors between the caller's memory and the arena.
 // A row of the grid takes one tensor. transfer.h is put before this text.
 
 #define EACH(i, count)                                                               \
