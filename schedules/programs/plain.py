@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from tvm import tirx
 from tvm.tirx.script import builder as tir
 
+from fusetune.core.arrays import stored_dtype
 from fusetune.core.programs.arithmetic import TRUE
 from fusetune.core.programs.stages import Stage, points, temporaries_of, writers
 from fusetune.core.programs.values import REDUCTIONS, SCANNED, SPATIAL, Value, in_order
@@ -40,7 +41,8 @@ def may_jump(value: Value) -> bool:
     if value.op in PRIMITIVES:
         jumps = PRIMITIVES[value.op].jumps
     else:
-        jumps = value.op in ("argmax", "argmin") or (value.op == "cast" and not value.is_float)
+        rounds = value.op == "cast" and value.dtype not in ("float32", "float64")
+        jumps = rounds or value.op in ("argmax", "argmin", "reinterpret")
     return jumps and any(each.is_float for each in value.args)
 
 
@@ -53,7 +55,9 @@ def plain_loops(workload: Workload) -> tirx.PrimFunc:
 
     def body() -> None:
         tensors = (*workload.inputs, *workload.outputs)
-        buffers = dict(enumerate(parameter(each.size, each.dtype) for each in tensors))
+        buffers = dict(
+            enumerate(parameter(each.size, stored_dtype(each.dtype)) for each in tensors)
+        )
         direction, shapes = parameter(1)[0], {}
         for buffer in temporaries_of(stages):
             writer = writers(stages)[buffer]

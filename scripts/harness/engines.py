@@ -110,7 +110,9 @@ def open_torch(subject: Subject, inputs: Inputs, *, compiled: bool = False) -> l
     # Each setting compiles the same `forward` again, and past its limit torch would run it eagerly.
     torch._dynamo.config.recompile_limit = 64
     # By default, its fp32 convolutions on a GPU keep only 10 bits of each operand.
-    torch.backends.cudnn.allow_tf32 = False
+    in_tf32 = PRECISIONS[subject.precision].families or ()
+    torch.backends.cudnn.allow_tf32 = "conv" in in_tf32
+    torch.backends.cuda.matmul.allow_tf32 = "matmul" in in_tf32
     dtype = getattr(torch, PRECISIONS[subject.precision].dtype)
     tensors = [torch.from_numpy(array).to(subject.target) for array in inputs.values()]
     tensors = [each.to(dtype) if each.is_floating_point() else each for each in tensors]

@@ -5,15 +5,14 @@ import os
 import numpy as np
 import pytest
 import torch
-from cuda_kernels import arguments_after_launch
+from cuda_kernels import arguments_after_launch, run_on_gpu
 from cuda_streams import needs_emulator
 from emulator.counted import counted
-from networks import Function, fused
+from networks import Function, assert_close, fused
 from torch.nn import functional as f
 
 from fusetune.core.device import GPU_ARCHITECTURES
 from fusetune.schedules.cuda.occupancy import SECTOR_BYTES
-from fusetune.schedules.cuda.programs.costs import launch_cost
 from fusetune.schedules.cuda.templates.program import Program
 
 is_sanitized = pytest.mark.skipif(
@@ -59,10 +58,18 @@ def test_a_default_moves_little_more_than_it_must_and_as_estimated(function, sha
     knobs = next(iter(template.space))
     launches = counts_of(template, knobs)
     moved = SECTOR_BYTES * sum(each.read + each.written for each in launches)
-    estimated = sum(launch_cost(each).l2_traffic for each in template.tallies(knobs))
+    estimated = sum(each.cost.l2_traffic for each in template.tallies(knobs))
     assert 1 <= moved / template.workload.touched_bytes <= 1.3 * passes
     assert 1 / 1.3 < estimated / moved < 1.3
     assert max(each.most_loads for each in launches) <= 300
+
+
+def test_a_stencil_reads_its_tile_once_with_a_halo():
+    template, x = program_of(stencil, (600, 500)), torch.randn(600, 500)
+    knobs = {**next(iter(template.space)), "tile0_0": 32, "tile0_1": 64, "depth0": 16}
+    (launch,) = counts_of(template, knobs)
+    assert launch.passes and launch.read * SECTOR_BYTES < 1.3 * x.nbytes
+    assert_close(run_on_gpu(template, knobs, [x.numpy()]), stencil(x.double()).numpy().ravel())
 
 
 def test_padding_ends_the_bank_conflicts_of_a_transposition():

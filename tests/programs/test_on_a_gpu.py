@@ -72,6 +72,23 @@ def test_blocks_share_an_argmax_whose_first_maximum_or_nan_wins():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_program_computes_on_halves_in_float32_and_rounds_once(dtype):
+    def function(x):
+        return x / (x.abs().sum(1, keepdim=True) + 1), x.cumsum(1), x.cummax(1).values, x.mean(0)
+
+    x = torch.randn(6, 3000).to(dtype)
+    x[2, 9] = torch.nan
+    module = fusetune.build(Function(function), (x,), target="cuda")
+    assert {kernel.template for kernel in module.kernels} <= {"cuda.program", "cuda.rows"}
+    for actual, exact in zip(module(x), function(x.double()), strict=True):
+        step = torch.finfo(dtype).eps
+        torch.testing.assert_close(
+            actual.double(), exact, rtol=0.51 * step, atol=1e-6, equal_nan=True
+        )
+
+
+@pytest.mark.gpu
 def test_blocks_share_a_norm_far_from_zero():
     x = torch.randn(1, 4, 300, 301) + 100
     assert most_blocks(check(lambda x: f.group_norm(x, 2), x)) > 2

@@ -87,3 +87,31 @@ def test_a_module_with_ranges_is_timed_on_traffic_and_beside_a_fixed_one():
     assert mixed["speedup"] == whole["total_ms"]["onnxruntime"] / whole["total_ms"]["fusetune"]
     assert mixed["relative_error"] < 1e-5
     assert "onnxruntime" in peers["engines"] and "baseline" in fixed["engines"]
+
+
+PROBLEM = """
+import torch
+
+class Model(torch.nn.Module):
+    def forward(self, x):
+        return x.cumsum(1).abs().sum(0)
+
+get_inputs, get_init_inputs = lambda: [torch.randn(9, 300)], list
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_the_check_of_a_gpu_reports_on_tests_and_problems_and_leaves_a_log():
+    Path("problems").mkdir()
+    Path("problems/scan.py").write_text(PROBLEM)
+    Path("problems/broken.py").write_text("raise SystemExit(3)")
+    command = [sys.executable, SCRIPT.with_name("study.py"), "gpu_check", "--problems=problems"]
+    subprocess.run([*command, "--paths", "Sorts", "--models", "mlp", "--budget=3s"], check=True)
+    lines = Path("gpu-check/report.md").read_text().splitlines()
+    rows = {
+        cells[1].strip(): cells[2:] for cells in (each.split("|") for each in lines) if cells[2:]
+    }
+    assert "6 passed" in rows["Sorts"][0] and "status 3" in rows["broken"][3]
+    assert float(rows["mlp"][0]) > 0 < float(rows["scan"][0])
+    assert '"cuda.program"' in Path("gpu-check/records.jsonl").read_text()

@@ -8,7 +8,7 @@ import numpy as np
 import tvm_ffi
 
 from fusetune.backends.cpu.backend import CpuBackend
-from fusetune.core.arrays import Array, aligned, aligned_empty
+from fusetune.core.arrays import Array, aligned, aligned_empty, as_stored
 from fusetune.core.workload import Workload
 from fusetune.schedules.programs.plain import may_jump, plain_loops
 
@@ -26,7 +26,7 @@ class PlainProgram:
         )
         outputs = [aligned_empty([each.size], each.dtype) for each in own.outputs]
         buffers = (*map(aligned, given), *outputs, aligned(np.array([direction], np.float32)))
-        self._kernel(*map(tvm_ffi.from_dlpack, buffers))
+        self._kernel(*(tvm_ffi.from_dlpack(as_stored(each)) for each in buffers))
         return [each.view.gather(x) for each, x in zip(own.outputs, outputs, strict=True)]
 
     def jumped(self, inputs: Sequence[Array], expected: Sequence[Array]) -> list[Array]:

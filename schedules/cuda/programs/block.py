@@ -24,7 +24,7 @@ def write_launch(plan: Plan, arguments: Mapping[int, Buffer]) -> None:
 
         def run(steps: Sequence[Step], counters: Mapping[Value, Expr]) -> None:
             for step in steps:
-                Nest(step, buffers, exchanges, counters, thread).write()
+                Nest(buffers, exchanges, thread).write(step, counters)
                 if plan.sweep or not step.stage.written.isdisjoint(plan.arrays):
                     threads.barrier()
 

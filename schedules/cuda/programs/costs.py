@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass, field
 from functools import lru_cache
 from math import prod
 
 from fusetune.core.device import Gpu
-from fusetune.core.programs.stages import Stage, computed, cost
+from fusetune.core.programs.stages import Stage
 from fusetune.core.programs.tiles import distinct_accesses, itemsize, reach, touched_bytes
-from fusetune.core.programs.values import INDEX, SCANNED, Value
 from fusetune.core.size import most
 from fusetune.schedules.cuda.occupancy import (
     LONE_WARP_CYCLES,
@@ -19,209 +17,127 @@ from fusetune.schedules.cuda.occupancy import (
     SECTOR_BYTES,
     LaunchCost,
 )
-from fusetune.schedules.cuda.programs.nest import UNROLLED_TURNS
+from fusetune.schedules.cuda.programs import work
 from fusetune.schedules.cuda.programs.plan import Plan
 from fusetune.schedules.cuda.programs.steps import Step
-from fusetune.schedules.cuda.programs.warps import first_warp, is_gathered, request
-from fusetune.schedules.cuda.team import CYCLES_PER_INSTRUCTION
+from fusetune.schedules.cuda.programs.warps import LINE_BYTES, first_warp, request
 from fusetune.schedules.cuda.threads import WARP
-from fusetune.schedules.programs.totals import totals_of
 from fusetune.tir.statements import ceil_div
 
-_SHARED_CYCLES, _BARRIER_CYCLES = 30, 40
-_PASS_BYTES, _L1_BYTES = 128, 64 << 10
-_CELL_INSTRUCTIONS, _AXIS_INSTRUCTIONS, _RAGGED_INSTRUCTIONS = 3, 4, 2
-"""To loop over cells; to find a cell's place along one more axis; and to keep a run inside."""
-_MOST_INSTRUCTIONS, _INDEX_INSTRUCTIONS = 40, 4
-"""No function takes more on a GPU, which has units for them; and no operation on an index."""
-_FULL_DOUBLES = (80, 90, 100)
-"""These compute in float64 at half the rate of float32. The others have a 64th of it."""
-_OTHER_REGISTERS, _AHEAD = 24, 24
+_BARRIER_CYCLES, _L1_BYTES = 40, 64 << 10
+_MISSES = 4
+"""Of the requests for a box that L1 cannot hold, one in so many goes on to L2."""
+
+Bytes = Counter[tuple[str, int]]
+"""For the loads and for the stores of each buffer."""
 
 
-@lru_cache(1024)
-def _arithmetic(stage: Stage, double: int) -> Counter[tuple[frozenset[Value], bool]]:
-    """Count instructions by the axes along which they vary, and by whether each step has them."""
-    counts: Counter[tuple[frozenset[Value], bool]] = Counter()
-    for value in computed(stage):
-        own = min(cost(value), _INDEX_INSTRUCTIONS if value.dtype == INDEX else _MOST_INSTRUCTIONS)
-        own -= value.op == "sum" and value.args[0].op == "multiply"
-        is_double = any(each.dtype == "float64" for each in (value, *value.args[:1]))
-        axes = frozenset(stage.axes) if value in stage.reductions else value.axes
-        counts[axes, value in stage.repeated] += own * (double if is_double else 1)
-    return counts
-
-
-@dataclass
 class Tally:
-    """For one block. `instructions` are those of warps, and `waits` the cycles of its latencies."""
+    """What one block does.
 
-    plan: Plan
-    gpu: Gpu
-    instructions: float = 0
-    waits: float = 0
-    passes: float = 0
-    registers: int = 0
-    code: float = 0
-    """The instructions that are written, when all loops over a tile are unrolled."""
-    traffic: Counter[int] = field(default_factory=Counter)
-    """The bytes of each buffer that come from L2, or go there."""
-    footprint: int = 0
-    """Those that it needs at once."""
-    _kept: Counter[int] = field(default_factory=Counter)
-    """Those that an earlier step has left in L1."""
+    It issues so many `instructions` of warps, and alone it `waits` so many cycles. It makes
+    `passes` through L1 or shared memory. Each buffer's `traffic` with L2 is in bytes, of which a
+    step needs the `footprint` at once. `code` counts the instructions that are written.
+    """
 
-    def add(self, step: Step, runs: float) -> float:
+    def __init__(self, plan: Plan, gpu: Gpu) -> None:
+        self.plan, self.gpu = plan, gpu
+        self.instructions = self.waits = self.code = 0.0
+        self.passes = self.registers = self.footprint = 0
+        self.traffic, self._left_in_l1 = Counter[int](), Counter[int]()
+        tiles = plan.share or (most(plan.sweep.extent) if plan.sweep else 1)
+        for step in plan.steps:
+            runs = tiles if step in plan.each else 1
+            self.waits += runs * (self._add(step, runs) + _BARRIER_CYCLES * bool(plan.arrays))
+
+    def _add(self, step: Step, runs: int) -> float:
         """Count so many runs of a step. Return the cycles for which one of them waits."""
-        stage, teams = step.stage, step.teams
-        cells = prod(map(most, step.grid(step.spatial)))
-        warps = ceil_div(cells * teams.size, WARP)
-        warps = most(step.turns) * self.plan.threads // WARP if step.is_collective else warps
-        rounds = most(prod(each.extent for each in step.rounds))
-        inner = rounds * most(step.inner_turns) * step.unrolled if stage.inner else 0
-
-        once, each = self._instructions(step)
-        once += teams.reduction_cycles / CYCLES_PER_INSTRUCTION * self._totals(step)
+        stage, turns, rounds = step.stage, most(step.turns), most(step.round_count)
+        busy = prod(map(most, step.grid(step.spatial))) * step.teams.size
+        warps = ceil_div(turns * self.plan.threads if step.is_collective else busy, WARP)
+        inner = rounds * most(step.inner_turns) * step.unrolled
+        once, each = work.instructions(step, self.gpu)
         self.instructions += runs * warps * (once + inner * each)
-        self.code += once + step.unrolled * each * bool(stage.inner)
-        self._add_accesses(step, runs, warps, inner)
-        self.registers = max(self.registers, self._registers(step))
+        self.code += once + step.unrolled * each
+        self.registers = max(self.registers, work.registers(step))
+        self._add_traffic(step, runs, self._add_requests(step, runs, warps, inner))
 
-        copied = runs * (rounds * most(step.turns) if stage.inner else 1)
-        filling = max((self.add(copy, copied) for copy in step.copies), default=0)
-        filling += 2 * _BARRIER_CYCLES * bool(step.copies)
-        in_steps = [x for x in stage.loads if x in stage.repeated]
-        latency = self._latency([x for x in stage.loads if x not in in_steps], step)
+        copied = runs * (rounds * turns if stage.inner else 1)
+        filling = max((self._add(x, copied) + 2 * _BARRIER_CYCLES for x in step.copies), default=0)
+        waiting = work.latency(step, set(stage.loads) - stage.repeated, self.plan.arrays)
         if not stage.inner:
-            turns = most(step.turns)
-            together = turns if turns <= UNROLLED_TURNS else 1
-            return filling + turns * (latency / together + LONE_WARP_CYCLES * once)
-        stepping = self._latency(in_steps, step) / step.unrolled + LONE_WARP_CYCLES * each
-        if stage.scatters:
-            stepping += MEMORY_CYCLES * (stage.written <= stage.read)
-        joining = teams.reduction_cycles + LONE_WARP_CYCLES * once
-        return most(step.turns) * (rounds * filling + inner * stepping + joining + latency)
-
-    def _latency(self, loads: list[Value], step: Step) -> int:
-        def cycles(load: Value) -> int:
-            own = _SHARED_CYCLES if load.detail in self.plan.arrays else MEMORY_CYCLES
-            return own + MEMORY_CYCLES * is_gathered(step.addresses[load])
-
-        return max(map(cycles, loads), default=0)
-
-    def _totals(self, step: Step) -> int:
-        """Count the registers of a thread's totals."""
-        olds = (old for each in totals_of(step.stage) for old in each.olds)
-        return step.points(step.spatial) * sum(ceil_div(itemsize(old), 4) for old in olds)
-
-    def _registers(self, step: Step) -> int:
-        """The compiler loads ahead for the unrolled steps, but not without end."""
-        held = (x for x in distinct_accesses(step.stage) if x.op == "load" or not step.stage.inner)
-        loaded = sum(step.points(x.axes) * ceil_div(itemsize(x), 4) for x in held)
-        ahead = min(loaded * (step.unrolled - 1), max(loaded, _AHEAD)) * bool(step.stage.inner)
-        return _OTHER_REGISTERS + self._totals(step) + loaded + ahead
-
-    def _instructions(self, step: Step) -> tuple[float, float]:
-        """Return a thread's for a cell, and for each cell of the inner axes."""
-        stage, double = step.stage, 2 if self.gpu.capability in _FULL_DOUBLES else 64
-        counts = [0.0, 0.0]
-        for (axes, is_repeated), count in _arithmetic(stage, double).items():
-            counts[is_repeated] += count * step.points(axes)
-        for access in step.addresses:
-            counts[_is_repeated(stage, access)] += 2 * _moves(step, access)
-        for is_repeated, own in enumerate((step.spatial, stage.inner)):
-            walked = sum(most(each) > 1 for each in step.grid(own))
-            ragged = sum(step.strips[each].repeats for each in own if step.is_ragged(each))
-            counts[is_repeated] += _CELL_INSTRUCTIONS / (step.unrolled if is_repeated else 1)
-            counts[is_repeated] += (
-                _AXIS_INSTRUCTIONS * max(walked - 1, 0) + _RAGGED_INSTRUCTIONS * ragged
+            return (
+                filling
+                + waiting * (1 if step.unrolls_turns else turns)
+                + turns * LONE_WARP_CYCLES * once
             )
-        if any(map(step.is_ragged, stage.inner)):
-            counts[1] += self._totals(step) * step.points(stage.inner)
-        return counts[0], counts[1]
+        stepping = work.latency(step, stage.repeated.intersection(stage.loads), self.plan.arrays)
+        stepping += MEMORY_CYCLES * step.unrolled * (stage.written <= stage.read)
+        waiting += rounds * stepping * most(step.inner_turns) + step.teams.reduction_cycles
+        return turns * (rounds * filling + waiting + LONE_WARP_CYCLES * (once + inner * each))
 
-    def _add_accesses(self, step: Step, runs: float, warps: int, inner: int) -> None:
-        """L1 keeps what a block reads again, if its box fits there. Stores go straight through."""
-        stage, lanes, sectors = step.stage, first_warp(step), Counter[tuple[str, int]]()
+    def _add_requests(self, step: Step, runs: int, warps: int, inner: int) -> Bytes:
+        """Return the sectors that the warps ask for in one run."""
+        lanes, asked = first_warp(step), Bytes()
         for access, address in step.addresses.items():
-            is_shared, (_, width) = (
-                access.detail in self.plan.arrays,
-                step.vectors.get(access, (0, 1)),
-            )
             own = tuple(each for each in lanes if each[0] in access.axes)
-            asked = request(access, address, width, own, is_shared)
-            count = warps * _moves(step, access) * (inner if _is_repeated(stage, access) else 1)
-            self.passes += runs * count * asked.passes
-            sectors[access.op, access.detail] += count * asked.sectors * SECTOR_BYTES
-        lengths = {axis: most(step.box[axis].length) for axis in stage.axes}
-        rounds = most(prod(each.extent for each in step.rounds))
-        boxes = Counter[tuple[str, int]]()
-        for access in distinct_accesses(stage):
+            one = request(
+                access, address, step.width(access), own, access.detail in self.plan.arrays
+            )
+            count = warps * work.moves(step, access)
+            count *= inner if work.is_in_steps(step.stage, access) else 1
+            self.passes += runs * count * one.passes
+            asked[access.op, access.detail] += count * one.sectors * SECTOR_BYTES
+        return asked
+
+    def _add_traffic(self, step: Step, runs: int, asked: Bytes) -> None:
+        """L1 keeps what a block reads again, if its box fits there. Stores go straight through."""
+        boxes, lengths = Bytes(), {axis: most(step.box[axis].length) for axis in step.stage.axes}
+        for access in distinct_accesses(step.stage):
             if access.detail not in self.plan.arrays:
                 gap = SECTOR_BYTES // itemsize(access)
                 count, length = reach(step.addresses[access], lengths, gap)
-                size = count * ceil_div(length, gap) * SECTOR_BYTES
-                boxes[access.op, access.detail] += size * (
-                    rounds if _is_repeated(stage, access) else 1
-                )
-        is_held = boxes.total() <= _L1_BYTES
-        self.footprint = max(self.footprint, boxes.total())
+                count *= most(step.round_count) if work.is_in_steps(step.stage, access) else 1
+                boxes[access.op, access.detail] += count * ceil_div(length, gap) * SECTOR_BYTES
+        self.footprint = max(self.footprint, total := boxes.total())
         for (op, buffer), size in boxes.items():
-            asked = sectors[op, buffer]
-            missed = asked if op == "store" else 0 if is_held else asked / 4
-            is_kept = op == "load" and buffer in self._kept and not self.plan.sweep
-            self.traffic[buffer] += runs * max(size - self._kept[buffer] * is_kept, missed)
-            if op == "load" and runs == 1 and boxes.total() <= _L1_BYTES // 2:
-                self._kept[buffer] = max(self._kept[buffer], size)
+            if op == "store":
+                self.traffic[buffer] += runs * max(size, asked[op, buffer])
+                continue
+            missed = asked[op, buffer] // _MISSES if total > _L1_BYTES else 0
+            self.traffic[buffer] += runs * max(size - self._left_in_l1[buffer], missed)
+            if runs == 1 and total <= _L1_BYTES // 2:
+                self._left_in_l1 |= {buffer: size}
 
-
-def _is_repeated(stage: Stage, access: Value) -> bool:
-    return access in stage.repeated and (access.op == "load" or bool(stage.of_kind(SCANNED)))
-
-
-def _moves(step: Step, access: Value) -> int:
-    return step.points(access.axes) // step.vectors.get(access, (0, 1))[1]
-
-
-def tally(plan: Plan, gpu: Gpu) -> Tally:
-    own, tiles = Tally(plan, gpu), plan.share or (most(plan.sweep.extent) if plan.sweep else 1)
-    for step in plan.steps:
-        runs = tiles if step in plan.each else 1
-        waits = own.add(step, runs)
-        own.waits += runs * (waits + _BARRIER_CYCLES * bool(plan.arrays))
-    return own
+    @property
+    def cost(self) -> LaunchCost:
+        """A buffer comes from DRAM once, unless L2 cannot hold what the running blocks need."""
+        plan, gpu, blocks = self.plan, self.gpu, most(self.plan.launch.blocks)
+        distinct, room = Counter[int](), gpu.l2_bytes // 2
+        for step in (each for whole in plan.steps for each in (whole, *whole.copies)):
+            distinct |= _distinct_bytes(step.stage)
+        overflows = self.footprint * min(blocks, 2 * gpu.multiprocessors) > room
+        again = (
+            blocks * size * (overflows and distinct[n] > room) for n, size in self.traffic.items()
+        )
+        return LaunchCost(
+            blocks=blocks,
+            threads=plan.threads,
+            registers=self.registers,
+            busy_cycles=self.instructions / SCHEDULERS,
+            serial_cycles=self.waits,
+            dram_traffic=sum(map(max, (distinct[n] for n in self.traffic), again)),
+            l2_traffic=blocks * self.traffic.total(),
+            shared_traffic=blocks * self.passes * LINE_BYTES,
+            shared_bytes=plan.shared_bytes,
+            overlap=2,
+        )
 
 
 @lru_cache(1024)
 def _distinct_bytes(stage: Stage) -> Counter[int]:
-    lengths, found = Counter({each: most(each.extent) for each in stage.axes}), Counter[int]()
+    found = Counter[int]()
     for access in distinct_accesses(stage):
-        own = {each: most(each.extent) for each in access.axes} | lengths
-        found[access.detail] = max(found[access.detail], touched_bytes(access, own))
+        lengths = {each: most(each.extent) for each in access.axes}
+        found |= {access.detail: touched_bytes(access, lengths)}
     return found
-
-
-def launch_cost(own: Tally) -> LaunchCost:
-    """A buffer comes from DRAM once, unless L2 is too small for what the running blocks need."""
-    plan, gpu, blocks = own.plan, own.gpu, most(own.plan.launch.blocks)
-    distinct: Counter[int] = Counter()
-    for step in (each for whole in plan.steps for each in (whole, *whole.copies)):
-        distinct |= _distinct_bytes(step.stage)
-    room = gpu.l2_bytes // 2
-    overflows = own.footprint * min(blocks, 2 * gpu.multiprocessors) > room
-    dram = sum(
-        max(distinct[n], blocks * size * (overflows and distinct[n] > room))
-        for n, size in own.traffic.items()
-    )
-    return LaunchCost(
-        blocks=blocks,
-        threads=plan.threads,
-        registers=own.registers,
-        busy_cycles=own.instructions / SCHEDULERS,
-        serial_cycles=own.waits,
-        dram_traffic=dram,
-        l2_traffic=blocks * own.traffic.total(),
-        shared_traffic=blocks * own.passes * _PASS_BYTES,
-        shared_bytes=plan.shared_bytes,
-        overlap=2,
-    )

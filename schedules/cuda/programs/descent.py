@@ -17,15 +17,17 @@ from fusetune.core.programs.tiles import Tiler
 from fusetune.core.programs.values import SPATIAL
 from fusetune.core.size import most
 from fusetune.schedules.cuda import occupancy
-from fusetune.schedules.cuda.programs.costs import Tally, launch_cost, tally
+from fusetune.schedules.cuda.programs.costs import Tally
 from fusetune.schedules.cuda.programs.cuts import Piece
 from fusetune.schedules.cuda.programs.plan import Grid, make_plans
 from fusetune.schedules.cuda.programs.shapes import LONGEST_RUN, Shape
+from fusetune.schedules.cuda.programs.starts import smallest, starts
 from fusetune.schedules.cuda.threads import WARP, power_of_two_above, powers_of_two
 
 THREADS = powers_of_two(WARP, 512)
 SHARES, PADDINGS = [*powers_of_two(1, 256), 0], [0, 1, 4]
-_MOST_CODE, _MOST_BLOCKS, _MOST_SCRATCH = 12_000, 2**31 - 1, 2**31 - 2**24
+_MOST_CODE, _MOST_COUNTED = 12_000, 2**31 - 2**24
+"""More instructions take NVRTC too long, and a thread counts in 32 bits."""
 _GAIN = 0.995
 """A change must bring the time below this share."""
 
@@ -60,15 +62,14 @@ def shape_choices(stage: Stage) -> dict[str, Sequence[int]]:
 
 
 def fits(own: Tally) -> bool:
-    plan = own.plan
-    is_small = all(most(size) <= _MOST_SCRATCH for _, size in plan.scratch.values())
-    is_small &= most(plan.launch.blocks) <= _MOST_BLOCKS
-    # The plainest schedule of a long formula must pass, since no other takes less.
-    is_plain = all(each.unrolled * each.points(each.stage.axes) == 1 for each in plan.steps)
-    is_small &= is_plain or own.code <= _MOST_CODE
-    return is_small and occupancy.fits(
-        own.gpu, plan.threads, 0 if is_plain else own.registers, plan.shared_bytes
-    )
+    """The plainest schedule of a long formula always does, since no other takes less."""
+    plan, steps = own.plan, own.plan.steps
+    cells = (prod(each.grid(axes)) for each in steps for axes in (each.spatial, each.stage.inner))
+    counts = (plan.launch.blocks, *cells, *(size for _, size in plan.scratch.values()))
+    is_plain = all(each.unrolled * each.points(each.stage.axes) == 1 for each in steps)
+    registers, code = (0, 0) if is_plain else (own.registers, own.code)
+    is_small = code <= _MOST_CODE and max(map(most, counts)) <= _MOST_COUNTED
+    return is_small and occupancy.fits(own.gpu, plan.threads, registers, plan.shared_bytes)
 
 
 def sweeps_once(tiler: Tiler, tiles: Sequence[int]) -> bool:
@@ -97,20 +98,20 @@ class Descent:
 
     def tallies(self, setting: Setting) -> list[Tally]:
         plans = make_plans(self._piece, setting.grid, dict(setting.shapes))
-        return [tally(each, self._gpu) for each in plans]
+        return [Tally(each, self._gpu) for each in plans]
 
     def seconds(self, setting: Setting) -> float:
         """It is infinite for a setting that is not valid."""
         if setting not in self._seconds:
             own = self.tallies(setting) if sweeps_once(self._tiler, setting.grid.tiles) else []
-            times = (launch_cost(each).estimate(self._gpu).seconds for each in own)
+            times = (each.cost.estimate(self._gpu).seconds for each in own)
             self._seconds[setting] = sum(times) if own and all(map(fits, own)) else inf
         return self._seconds[setting]
 
     def best(self) -> list[Setting]:
         """Return a few valid settings, the best first. There are none if no box fits a block."""
-        starts = sorted(map(Setting, dict.fromkeys(self._starts())), key=self.seconds)
-        coarse = (_descend(each, self._coarse_moves, self.seconds) for each in starts[:2])
+        first = sorted(map(Setting, dict.fromkeys(starts(self._tiler))), key=self.seconds)
+        coarse = (_descend(each, self._coarse_moves, self.seconds) for each in first[:2])
         found = sorted(map(self._spelled_out, dict.fromkeys(coarse)), key=self.seconds)
         found += [self.plainest()]
         best = _descend(min(found, key=self.seconds), self.moves, self.seconds)
@@ -127,73 +128,26 @@ class Descent:
 
     def plainest(self) -> Setting:
         """Return the one that needs the fewest registers and the least memory, at any size."""
-        grid = self._grid(self._filled(WARP, WARP), WARP)
-        return Setting(
-            grid, tuple((n, Shape()) for n in dict.fromkeys(self._piece.numbers.values()))
-        )
+        numbers = dict.fromkeys(self._piece.numbers.values())
+        return Setting(smallest(self._tiler), tuple((n, Shape()) for n in numbers))
 
     def _spelled_out(self, setting: Setting) -> Setting:
         shapes = make_plans(self._piece, setting.grid, {})[0].shapes
         own = ((n, _among(shape, shape_choices(self._stages[n]))) for n, shape in shapes.items())
         return Setting(setting.grid._replace(stages=False), tuple(own))
 
-    def _grid(self, tiles: Mapping[int, int], threads: int, **others: int) -> Grid:
-        sizes = tuple(tiles.get(n, 0) for n in range(len(self._tiler.lead.axes)))
-        return Grid(threads, sizes, **others)  # type: ignore[arg-type]
-
-    def _filled(self, points: int, widest: int, whole: Iterable[int] = ()) -> dict[int, int]:
-        """Give a tile so many points. The contiguous axes come first, each with the `widest`."""
-        tiler, tiles = self._tiler, dict[int, int]()
-        spatial = [n for n in self._sizes if not tiler.is_swept(n) and n not in whole]
-        order = sorted(spatial, key=lambda n: (tiler.is_contiguous(n), n), reverse=True)
-        for limit in (widest, points):
-            for along in order:
-                room = max(points // prod(n for each, n in tiles.items() if each != along), 1)
-                tiles[along] = min(room, limit, self._sizes[along][-2])
-        return tiles
-
-    def _starts(self) -> Iterator[Grid]:
-        tiler = self._tiler
-        heavy = [each for each in tiler.stages if each.inner]
-        # A block that cuts an axis which a reduction does not follow would repeat that reduction.
-        repeating = [n for n in self._sizes if not all(tiler.follows(each, n) for each in heavy)]
-        for whole in dict.fromkeys([(), tuple(repeating)]):
-            for points, widest in (
-                (1, 1),
-                (8, 8),
-                (128, 128),
-                (1024, 1024),
-                (1024, 32),
-                (4096, 64),
-            ):
-                tiles, is_square = self._filled(points, widest, whole), widest < points
-                yield self._grid(tiles, 256)
-                if is_square:
-                    yield self._grid(tiles, 256, stages=True, padding=4 if heavy else 1)
-                if swept := [n for n in self._sizes if tiler.is_swept(n)]:
-                    along = max(swept, key=lambda n: most(tiler.extent(n)))
-                    others = prod(most(tiler.extent(n)) for n in swept if n != along)
-                    steps = power_of_two_above(
-                        max(16384 // (prod(tiles.values()) * others), 32 // others, 1)
-                    )
-                    tiles[along] = min(steps, self._sizes[along][-2])
-                    for share in (1, 0)[: 1 + (len(tiler.stages) > 1)]:
-                        yield self._grid(
-                            tiles, 256, share=share, stages=is_square, padding=4 * is_square
-                        )
-
     def _grids(self, grid: Grid, distances: Sequence[int]) -> Iterator[Grid]:
-        def changed(**sizes: int) -> Grid:
-            return grid._replace(
-                tiles=tuple(sizes.get(f"n{n}", old) for n, old in enumerate(grid.tiles))
-            )
+        """Change a tile along one axis, trade between two, or change the threads or the share."""
 
-        near = {n: _beside(sizes, grid.tiles[n], distances) for n, sizes in self._sizes.items()}
-        yield from (changed(**{f"n{n}": size}) for n, sizes in near.items() for size in sizes)
-        for grows, shrinks in permutations(self._sizes, 2):
-            for more in _beside(self._sizes[grows], grid.tiles[grows], [1]):
-                for fewer in _beside(self._sizes[shrinks], grid.tiles[shrinks], [-1]):
-                    yield changed(**{f"n{grows}": more, f"n{shrinks}": fewer})
+        def changed(sizes: Mapping[int, int]) -> Grid:
+            return grid._replace(tiles=tuple(sizes.get(n, old) for n, old in enumerate(grid.tiles)))
+
+        def beside(along: int, distances: Iterable[int]) -> list[int]:
+            return _beside(self._sizes[along], grid.tiles[along], distances)
+
+        yield from (changed({n: size}) for n in self._sizes for size in beside(n, distances))
+        for a, b in permutations(self._sizes, 2):
+            yield from (changed({a: x, b: y}) for x in beside(a, [1]) for y in beside(b, [-1]))
         yield from (grid._replace(threads=each) for each in _beside(THREADS, grid.threads))
         if any(grid.tiles[n] for n in self._sizes if self._tiler.is_swept(n)):
             shares = {*_beside(SHARES, grid.share, distances), 0, 1}

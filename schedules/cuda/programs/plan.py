@@ -17,11 +17,12 @@ from fusetune.core.programs.tiles import Spans, Tiler, Tiling
 from fusetune.core.programs.values import REDUCED, SPATIAL, Value, Whole, axis
 from fusetune.core.size import gcd, most
 from fusetune.schedules.cuda.programs.cuts import Piece
-from fusetune.schedules.cuda.programs.shapes import Shape, is_across, staged_loads, suited
+from fusetune.schedules.cuda.programs.shapes import Shape, is_across, suited
+from fusetune.schedules.cuda.programs.staging import staged
 from fusetune.schedules.cuda.programs.steps import Box, Interval, Step
 from fusetune.schedules.cuda.team import Teams
 from fusetune.schedules.cuda.threads import WARP
-from fusetune.schedules.programs.rewrites import Sweep, packed, swept
+from fusetune.schedules.programs.rewrites import Sweep, swept
 from fusetune.schedules.programs.totals import totals_of
 from fusetune.schedules.template import Launch
 from fusetune.tir.statements import ceil_div
@@ -116,11 +117,6 @@ def _swept(stage: Stage, parts: Whole, part: Value, own: int) -> Sweep:
         for x in sweep.last.stores
     )
     return replace(sweep, last=replace(sweep.last, stores=tuple(moved)))
-
-
-@lru_cache(256)
-def _packed(stage: Stage, loads: tuple[Value, ...], position: int) -> list[Stage]:
-    return packed(stage, list(loads), count(_STAGED + position * _EACH))
 
 
 def make_plans(piece: Piece, grid: Grid, shapes: Mapping[int, Shape]) -> list[Plan]:
@@ -240,21 +236,22 @@ class _Planner:
 
     def _staged(self, stage: Stage, box: Box, shape: Shape, position: int) -> Step:
         """Copy the operands that gain by it, for one part of the inner axes after another."""
-        loads = staged_loads(stage, shape, box, self.plan.arrays) if shape.depth else []
-        if not loads:
+        buffers = _STAGED + position * _EACH
+        reader, own = (
+            staged(stage, shape, box, self.plan.arrays, buffers) if shape.depth else (stage, [])
+        )
+        if not own:
             return self._step(stage, box, shape)
-        rounds, box = [*_rounds(stage, box, shape.depth)], dict(box)
+        rounds, box, copies = [*_rounds(stage, box, shape.depth)], dict(box), []
         for each, counter, length in rounds:
             box[each] = Interval(linear([(box[each].start, 1), (counter, length)]), length)
-        (*copying, reader), copies = _packed(stage, tuple(loads), position), []
-        for copy in copying:
-            twins = {
-                own: next(a for a in stage.axes if a.detail == own.detail) for own in copy.axes
+        for copy, twins in own:
+            wider = {
+                a: Interval(box[x].start, box[x].length + halo) for a, (x, halo) in twins.items()
             }
-            own_box = {own: box[twin] for own, twin in twins.items()}
-            last = next((a for a in shape.tiled(stage) if a in twins.values()), None)
-            self._allocate(copy.stores[0], copy.axes, own_box, last)
-            copies.append(self._copying(copy, own_box))
+            tiled = (a for each in shape.tiled(stage) for a in twins if twins[a][0] is each)
+            self._allocate(copy.stores[0], copy.axes, wider, next(tiled, None))
+            copies.append(self._copying(copy, wider))
         counters = [counter for _, counter, _ in rounds]
         return replace(self._step(reader, box, shape), rounds=counters, copies=copies)
 

@@ -106,7 +106,7 @@ def in_digits(stage: Stage, bases: Sequence[int], numbers: Iterator[int]) -> lis
     def change(value: Value, args: tuple[Value, ...]) -> Value | None:
         if value.op == "fold":
             half = len(args) // 2
-            return fold([start] * half, args[half:])[value.detail]
+            return fold([start] * half, args[half:])[int(value.detail)]
         if value.op == "store":
             exists = apply("and", args[0], index(SCANNED)[1])
             return store(value.detail, args[1], args[2:], exists)

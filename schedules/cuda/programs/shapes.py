@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from math import prod
 from typing import NamedTuple
 
-from fusetune.core.programs.arithmetic import TRUE
-from fusetune.core.programs.stages import Stage, is_affine
+from fusetune.core.programs.stages import Stage
 from fusetune.core.programs.values import SPATIAL, Value
 from fusetune.core.size import gcd, magnitude, most
 from fusetune.schedules.cuda.programs.steps import Box, Strip, vector_width
@@ -53,7 +52,7 @@ class Shape(NamedTuple):
         return strips
 
 
-def _is_contiguous(axis: Value, address: Value) -> bool:
+def is_contiguous(axis: Value, address: Value) -> bool:
     """A clamped or wrapped index mostly follows its axis too."""
     terms = address.linear[0]
     return any(magnitude(step) == 1 and axis in term.axes for term, step in terms.items())
@@ -61,7 +60,7 @@ def _is_contiguous(axis: Value, address: Value) -> bool:
 
 def weight(axis: Value, addresses: Addresses) -> int:
     """Count the elements of those accesses that are neighbours in memory along `axis`."""
-    walking = (x for x, address in addresses.items() if _is_contiguous(axis, address))
+    walking = (x for x, address in addresses.items() if is_contiguous(axis, address))
     return sum(prod(most(each.extent) for each in x.axes) for x in walking)
 
 
@@ -70,29 +69,6 @@ def is_across(stage: Stage, shape: Shape, addresses: Addresses) -> bool:
     if not stage.inner or not stage.of_kind(SPATIAL):
         return False
     return weight(stage.axes[shape.along], addresses) > weight(stage.inner[-1], addresses)
-
-
-def staged_loads(stage: Stage, shape: Shape, box: Box, in_shared: Container[int]) -> list[Value]:
-    """Return the loads that several threads repeat, or that lie crosswise to the threads."""
-    spatial = [each for each in stage.of_kind(SPATIAL) if most(box[each].length) > 1]
-
-    def gains(load: Value) -> bool:
-        if stage.inner and (load not in stage.repeated or load in stage.after):
-            return False
-        if stage.inner and not load.axes.issuperset(spatial):
-            return True
-        along, index = stage.axes[shape.along], load.indices[0]
-        is_walked = any(_is_contiguous(each, index) for each in load.axes)
-        return along in load.axes and is_walked and not _is_contiguous(along, index)
-
-    own = (
-        each
-        for each in stage.loads
-        if each.detail not in in_shared and each.detail not in stage.written
-    )
-    return [
-        x for x in own if x.condition is TRUE and is_affine(x.indices[0]) and spatial and gains(x)
-    ]
 
 
 def _floor(count: float) -> int:
@@ -106,53 +82,54 @@ def _widest(axis: Value, box: Box, addresses: Addresses) -> int:
 
 
 def suited(stage: Stage, box: Box, addresses: Addresses, threads: int, *, stages: bool) -> Shape:
-    """With `stages`, a product or a transposition passes through shared memory."""
-    axes, lengths = stage.of_kind(SPATIAL), {each: most(box[each].length) for each in stage.axes}
+    """With `stages`, a product, a stencil or a transposition passes through shared memory."""
+    axes = stage.of_kind(SPATIAL)
+    lengths = [most(box[each].length) for each in axes]
+    if not axes:
+        return _for_rows(stage, box, addresses, threads, Shape())
     written = {x: address for x, address in addresses.items() if x.op == "store"}
-    ranked = sorted(
+    *others, along = sorted(
         range(len(axes)),
-        key=lambda n: (
-            lengths[axes[n]] > 1,
-            weight(axes[n], addresses),
-            weight(axes[n], written),
-            n,
-        ),
+        key=lambda n: (lengths[n] > 1, weight(axes[n], addresses), weight(axes[n], written), n),
     )
-    along = ranked[-1] if axes else 0
-    terms = [x for x in stage.loads if x in stage.repeated or not stage.inner]
+    terms = [x for x in stage.loads if x.axes and (x in stage.repeated or not stage.inner)]
+    reusing = [
+        n for n, a in enumerate(axes) if lengths[n] > 1 and any(a not in x.axes for x in terms)
+    ]
+    is_product = bool(stage.inner and reusing) and prod(lengths) >= threads and not stage.scatters
+    if is_product and along not in reusing and len(reusing) > 1:
+        others, along = [*others, along], max(reusing, key=lengths.__getitem__)
+        others.remove(along)
+    across = max(others, key=lambda n: (n in reusing, lengths[n]), default=along)
+    if stage.inner and not is_product:
+        return _for_rows(stage, box, addresses, threads, Shape(along, across))
 
-    def reuse(n: int) -> int:
-        return sum(axes[n] not in x.axes for x in terms if x.axes) * (lengths[axes[n]] > 1)
+    each = _floor(prod(lengths) / threads)
+    run = _IN_FLIGHT if is_product else _widest(axes[along], box, addresses)
+    wanted = power_of_two_above(each**0.5) if is_product and across in reusing else each
+    columns = min(wanted, _MOST_POINTS, _floor(lengths[along]))
+    most_rows = _MOST_POINTS if is_product else max(_IN_FLIGHT * run // columns, 1)
+    rows = min(each // columns, most_rows, _floor(lengths[across]))
+    return Shape(along, across, columns, rows, run, unrolled=_IN_FLIGHT, depth=_DEPTH * stages)
 
-    kept, steps = (prod(lengths[each] for each in own) for own in (axes, stage.inner))
-    shared = sorted((n for n in ranked if reuse(n)), key=lambda n: lengths[axes[n]])
-    is_product = bool(stage.inner and shared) and kept >= threads and not stage.scatters
-    if is_product and along not in shared and len(shared) > 1:
-        along = shared[-1]
-    others = [n for n in ranked if n != along]
-    across = max(others, key=lambda n: (reuse(n) > 0, lengths[axes[n]]), default=along)
-    shape, each = Shape(along, across), _floor(kept / threads)
-    widest = _widest(axes[along], box, addresses) if axes else 1
 
-    if not stage.inner or is_product:
-        wanted = power_of_two_above(each**0.5) if is_product and across in shared else each
-        columns = min(wanted, _MOST_POINTS, _floor(lengths[axes[along]]) if axes else 1)
-        most_rows = _MOST_POINTS if is_product else max(_IN_FLIGHT * widest // columns, 1)
-        rows = min(each // columns, most_rows, _floor(lengths[axes[across]])) if others else 1
-        run, depth = _IN_FLIGHT if is_product else widest, _DEPTH * stages
-        return shape._replace(columns=columns, rows=rows, run=run, unrolled=_IN_FLIGHT, depth=depth)
-
+def _for_rows(stage: Stage, box: Box, addresses: Addresses, threads: int, shape: Shape) -> Shape:
+    """Where no operand serves several results, the threads that the results leave make teams."""
+    if not stage.inner:
+        return shape
+    results, steps = (
+        prod(most(box[each].length) for each in own)
+        for own in (stage.of_kind(SPATIAL), stage.inner)
+    )
     if is_across(stage, shape, addresses):
-        columns = widest if kept * (1 if stage.is_ordered else steps) >= widest * threads else 1
-        shape, fewest = shape._replace(columns=columns, run=columns), 1
-        cells, runs = kept / columns, steps
+        widest = _widest(stage.axes[shape.along], box, addresses)
+        run = widest if results * (1 if stage.is_ordered else steps) >= widest * threads else 1
+        shape, cells, runs, fewest = shape._replace(columns=run), results / run, steps, 1
     else:
-        shape = shape._replace(run=_widest(stage.inner[-1], box, addresses))
-        cells, runs = kept, steps // shape.run
-        fewest = min(WARP, _floor(runs / _IN_FLIGHT))
-    team = (
-        1
-        if stage.is_ordered
-        else min(max(threads // power_of_two_above(cells), fewest), power_of_two_above(runs))
+        run = _widest(stage.inner[-1], box, addresses)
+        cells, runs, fewest = results, steps // run, min(WARP, _floor(steps / run / _IN_FLIGHT))
+    spare = max(threads // power_of_two_above(cells), fewest)
+    team = 1 if stage.is_ordered else min(spare, power_of_two_above(runs))
+    return shape._replace(
+        run=run, team=team, unrolled=min(_IN_FLIGHT, power_of_two_above(runs / team))
     )
-    return shape._replace(team=team, unrolled=min(_IN_FLIGHT, power_of_two_above(runs / team)))

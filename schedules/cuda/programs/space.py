@@ -130,7 +130,7 @@ class Schedules:
         alone = self._parts({})
         found += [{part: self._descent(part).plainest() for part in alone}]
         distinct = {tuple(knobs.values()): knobs for knobs in map(self._knobs, found)}
-        return list(distinct.values())
+        return list(filter(self.is_valid, distinct.values()))
 
     def _neighbours(self, knobs: Knobs) -> Iterator[Knobs]:
         settings = self._settings(knobs)

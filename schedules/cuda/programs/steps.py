@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from fusetune.core.programs.arithmetic import linear
 from fusetune.core.programs.bounds import bounds, is_at_most
-from fusetune.core.programs.stages import Stage
+from fusetune.core.programs.stages import Stage, points
 from fusetune.core.programs.tiles import itemsize
 from fusetune.core.programs.values import Value, Whole
 from fusetune.core.size import gcd
@@ -18,6 +18,8 @@ from fusetune.schedules.cuda.instructions import WIDEST_BYTES
 from fusetune.schedules.cuda.programs.scatters import is_atomic
 from fusetune.schedules.cuda.team import Teams
 from fusetune.tir.statements import ceil_div
+
+_UNROLLED_TURNS = 4
 
 
 class Interval(NamedTuple):
@@ -98,6 +100,20 @@ class Step:
     @cached_property
     def inner_turns(self) -> Whole:
         return ceil_div(prod(self.grid(self.stage.inner)), self.teams.size * self.unrolled)
+
+    @property
+    def unrolls_turns(self) -> bool:
+        """A few turns of a map then have their loads in flight together."""
+        return (
+            isinstance(self.turns, int) and self.turns <= _UNROLLED_TURNS and not self.stage.inner
+        )
+
+    @property
+    def round_count(self) -> Whole:
+        return points(self.rounds)
+
+    def width(self, access: Value) -> int:
+        return self.vectors[access][1] if access in self.vectors else 1
 
     @property
     def is_collective(self) -> bool:

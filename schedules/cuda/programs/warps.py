@@ -19,7 +19,7 @@ from fusetune.schedules.cuda.programs.steps import Step
 from fusetune.schedules.cuda.threads import WARP
 
 _BANKS, _WORD = 32, 4
-_LINE = _BANKS * _WORD
+LINE_BYTES = _BANKS * _WORD
 
 Lanes = tuple[tuple[Value, tuple[int, ...]], ...]
 """Where each lane is, along each axis on which they differ."""
@@ -84,7 +84,7 @@ def request(access: Value, address: Value, width: int, lanes: Lanes, is_shared: 
     starts = np.unique(_sampled(address, places) * itemsize(access))
     if not is_shared:
         return Request(
-            len({*(starts // _LINE).tolist()}), len({*(starts // SECTOR_BYTES).tolist()})
+            len({*(starts // LINE_BYTES).tolist()}), len({*(starts // SECTOR_BYTES).tolist()})
         )
     words = np.unique(starts[:, None] // _WORD + np.arange(max(size // _WORD, 1)))
     return Request(int(np.bincount(words % _BANKS).max()), 0)

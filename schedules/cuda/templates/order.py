@@ -178,8 +178,8 @@ class Order(Ordering[Gpu]):
                 )
 
             own = [*zip(between, (each.length for each in passes[1:]), strict=True)]
-            reads = [entry, *(partial(_read, *each) for each in own)]
-            writes = [*(partial(_write, *each) for each in own), give]
+            reads: list[Read] = [entry, *(partial(_read, *each) for each in own)]
+            writes: list[Write] = [*(partial(_write, *each) for each in own), give]
             for each, read, write in zip(passes, reads, writes, strict=True):
                 with threads.launch(self._launch(each, knobs)) as ((block,), thread):
                     spans = _Spans(each, self._rows, read, write)

@@ -7,9 +7,10 @@ from functools import cached_property
 from tvm.tirx import PrimFunc
 
 from fusetune.core import families
+from fusetune.core.arrays import stored_dtype
 from fusetune.core.device import Gpu
 from fusetune.schedules.cuda.programs.block import write_launch
-from fusetune.schedules.cuda.programs.costs import Tally, launch_cost
+from fusetune.schedules.cuda.programs.costs import Tally
 from fusetune.schedules.cuda.programs.cuts import Cuttable
 from fusetune.schedules.cuda.programs.space import Schedules
 from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
@@ -50,7 +51,7 @@ class Program(Template[Gpu]):
         """The features are those of the longest launch."""
         tallies = self.tallies(knobs)
         own = [
-            launch_cost(each).estimate(self.device, launches=len(tallies), code=each.code)
+            each.cost.estimate(self.device, launches=len(tallies), code=each.code)
             for each in tallies
         ]
         longest = max(own, key=lambda each: each.seconds)
@@ -64,7 +65,7 @@ class Program(Template[Gpu]):
         tensors = (*self.workload.inputs, *self.workload.outputs)
 
         def body() -> None:
-            buffers = dict(enumerate(parameter(each.size, each.dtype) for each in tensors))
+            buffers = dict(enumerate(parameter(x.size, stored_dtype(x.dtype)) for x in tensors))
             scratch = {n: each for plan in plans for n, each in plan.scratch.items()}
             buffers |= {n: parameter(size, dtype) for n, (dtype, size) in scratch.items()}
             for plan in plans:

@@ -71,9 +71,7 @@ class Matmul(Family):
             *batch, row, column = at
             (step,) = nests.over(left.shape[-1:])
             own = batch if len(right.shape) > 2 else []
-            factors = left([*batch, row, step]), right([*own, step, column])
-            a, b = (x.astype("float32") if x.value.dtype == "float16" else x for x in factors)
-            return reduce("sum", a * b)
+            return reduce("sum", left([*batch, row, step]) * right([*own, step, column]))
 
         return nests.define(result, element)
 

@@ -11,10 +11,12 @@ from functools import partial
 from math import prod
 from typing import Any
 
+from fusetune.core.arrays import stored_dtype
 from fusetune.core.operand import Operand
 from fusetune.core.programs import arithmetic
 from fusetune.core.programs.arithmetic import TRUE, cast, load, number, store
 from fusetune.core.programs.combiners import reduction
+from fusetune.core.programs.narrow import from_storage, to_storage
 from fusetune.core.programs.stages import Stage
 from fusetune.core.programs.values import REDUCED, SPATIAL, Value, Whole, axis
 from fusetune.core.scalars import Primitives
@@ -114,10 +116,12 @@ class Tensor:
         return (ZERO + View(view.axes).locate(indices) + view.offset).value  # type: ignore[no-any-return]
 
     def __call__(self, indices: Sequence[Term], condition: Value = TRUE) -> Term:
-        return Term(load(self.buffer, self.operand.dtype, [self.address(indices)], condition))
+        dtype = self.operand.dtype
+        stored = load(self.buffer, stored_dtype(dtype), [self.address(indices)], condition)
+        return Term(from_storage(stored, dtype))
 
     def store(self, indices: Sequence[Term], term: Term, condition: Value = TRUE) -> Value:
-        stored = cast(term.value, self.operand.dtype)
+        stored = to_storage(term.value, self.operand.dtype)
         return store(self.buffer, stored, [self.address(indices)], condition)
 
 

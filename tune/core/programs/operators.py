@@ -32,7 +32,7 @@ def scan(
     total, start = Term(carried(0, wide)), number(multiplies, wide)
     following = apply("multiply" if multiplies else "add", total, x(at).astype(wide)).value
     found = fold([start] * 2, [following, total.value]) if exclusive else fold([start], [following])
-    result = nests.temporary(x.shape, dtype)
+    result = nests.temporary(x.shape, x(at).value.dtype)
     nests.end_stage(result.store(at, Term(found[-1])))
     return result
 
@@ -76,8 +76,9 @@ def extremes(nests: Nests, x: Tensor) -> Tensor:
 def running_extreme(nests: Nests, x: Tensor, *, length: int, largest: bool, places: bool) -> Tensor:
     """Of equals the last one wins, and a NaN beats all."""
     (row,) = nests.over([exact_quotient(x.shape[0], length)], SPATIAL)
-    (step,), dtype = nests.over([length], SCANNED), x.operand.dtype
-    new, olds = x([row * length + step]), [Term(carried(0, dtype)), Term(carried(1, "int64"))]
+    (step,) = nests.over([length], SCANNED)
+    new = x([row * length + step])
+    olds = [Term(carried(0, new.value.dtype)), Term(carried(1, "int64"))]
     wins = apply("or", new >= olds[0] if largest else new <= olds[0], apply("isnan", new))
     steps = [select(wins, own, old).value for own, old in zip((new, step), olds, strict=True)]
     starts = [x([row * length]).value, number(0)]

@@ -149,7 +149,8 @@ class Session:
 
 def torchs_precision(capability: int, convolves: bool) -> str:
     """Return what torch's own settings allow on a GPU. By default, that is TF32 in convolutions."""
-    settings = {"conv": torch.backends.cudnn.conv, "matmul": torch.backends.cuda.matmul}
+    backends: Any = torch.backends
+    settings = {"conv": backends.cudnn.conv, "matmul": backends.cuda.matmul}
     allowed = [name for name, each in settings.items() if each.fp32_precision == "tf32"]
     if capability < TF32.oldest_capability or allowed in ([], ["conv"] * (not convolves)):
         return FULL.name
