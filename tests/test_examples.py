@@ -43,7 +43,8 @@ FENCED = re.compile(r"^( *)(```+|~~~+)(.*?)\n(.*?)^\1\2$", re.MULTILINE | re.DOT
 INSTALLS = r"python3 -m venv |\. \.venv/|pip install (?!--target )"
 WHOLE_SUITE = r"(python -m pytest (-n 2|-m gpu)|\.ci/run)$"
 WHOLE_BENCHMARKS = r"python scripts/(bench\.py (--target cuda|--families)|study\.py decoding)"
-NOT_RUN = (INSTALLS, WHOLE_SUITE, WHOLE_BENCHMARKS)
+HAS_ITS_OWN_TEST = r"python scripts/study\.py gpu_check"
+NOT_RUN = (INSTALLS, WHOLE_SUITE, WHOLE_BENCHMARKS, HAS_ITS_OWN_TEST)
 
 MARKS = {
     r"hf:|pip install --target": [pytest.mark.download],

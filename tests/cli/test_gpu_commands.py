@@ -26,6 +26,7 @@ pytestmark = pytest.mark.gpu
         pytest.param("convolutional", "fp16", 3e-3, marks=pytest.mark.slow),
         pytest.param("transformer", "fp32", 1e-5, marks=pytest.mark.slow),
         ("transformer", "fp16", 3e-3),
+        pytest.param("convolutional", "tf32", 3e-3, marks=pytest.mark.slow),
         pytest.param("convolutional", "bf16", 1e-2, marks=pytest.mark.slow),
         pytest.param("transformer", "bf16", 1e-2, marks=pytest.mark.slow),
     ],
@@ -38,9 +39,9 @@ def test_a_tuned_module_matches_float64(capsys, name, precision, tolerance):
     assert {kernel["origin"] for kernel in summary["kernels"]} == {"measured"}
     assert {record.device for record in records} == {driver.local_gpu()}
     templates = {kernel["template"] for kernel in summary["kernels"]}
-    assert templates.isdisjoint({"cuda.tensor_gemm", "cuda.warpgroup_gemm"}) == (
-        precision == "fp32"
-    )
+    in_halves = not templates.isdisjoint({"cuda.tensor_gemm", "cuda.warpgroup_gemm"})
+    assert in_halves == (precision in ("fp16", "bf16"))
+    assert any(record.template == "cuda.tf32_gemm" for record in records) == (precision == "tf32")
 
     network, (example,) = getattr(gpu_models, name)()
     x = torch.randn_like(example)

@@ -6,12 +6,14 @@ from dataclasses import replace
 
 import pytest
 import torch
+import tvm
 from emulator.emulated import emulate
 from gpu_models import wide_layer
 from networks import Function, fused
 from torch import nn
 
 import fusetune
+from fusetune.backends.cuda.dependent_launch import DEPENDENT
 from fusetune.backends.cuda.toolchain import toolchain
 from fusetune.backends.registry import backend_for
 from fusetune.backends.targets import resolve_device
@@ -97,3 +99,27 @@ def test_a_module_for_sm_90_is_right_on_later_gpus(here, request):
     summary = json.loads(finished.stdout)
     used = {kernel["template"] for kernel in summary["kernels"]}
     assert summary["verified"] and {"cuda.warpgroup_gemm", "cuda.pipelined_attention"} <= used
+
+
+def test_sm_100a_takes_more_shared_memory_too():
+    network, x = wide_layer()
+    graph = fused(network, *x, precision="fp16", narrow_types=["float16"])
+
+    def most_kib(isa):
+        (task,) = make_tasks([graph], resolve_device(f"cuda:{isa}", None))
+        features = (each.template.estimate(each.knobs).features for each in task.schedules)
+        return max(each["shared_bytes"] for each in features) / 1024
+
+    assert most_kib("sm_100") <= 99 < 200 < most_kib("sm_100a") <= 227
+
+
+@pytest.mark.parametrize("is_trial", [False, True])
+def test_a_candidate_is_never_launched_dependently(is_trial):
+    network, x = wide_layer()
+    graph = fused(network, *x, precision="fp16", narrow_types=["float16"])
+    (task,) = make_tasks([graph], device := GPU_ARCHITECTURES["sm_90"])
+    schedule = next(each for each in task.schedules if each.template.name == "cuda.warpgroup_gemm")
+    backend = backend_for(device)
+    module = (backend.compile_trial if is_trial else backend.compile_function)(schedule.function)
+    launches = tvm.get_global_func("runtime.ModulePackImportsToTensor")(module).numpy().tobytes()
+    assert (DEPENDENT.encode() in launches) != is_trial

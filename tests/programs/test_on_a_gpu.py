@@ -1,20 +1,28 @@
 """What a GPU spreads over blocks: reductions, scans and scatters. And what it then launches."""
 
+import random
+from itertools import islice
+
 import numpy as np
 import pytest
 import torch
-from networks import Function, assert_close, in_float64
+from cuda_kernels import run_on_gpu
+from networks import Function, assert_close, fused, in_float64
 from torch.nn import functional as f
 
 import fusetune
 from fusetune.backends.registry import backend_for
 from fusetune.backends.targets import resolve_device
+from fusetune.core.precision import PRECISIONS
 from fusetune.pipeline.options import BuildOptions
 from fusetune.pipeline.progress import Reporter
 from fusetune.pipeline.request import make_request
 from fusetune.pipeline.stages import import_and_fuse
 from fusetune.schedules.cuda.occupancy import LAUNCH_SECONDS
+from fusetune.schedules.cuda.programs.products import ProductStep
+from fusetune.schedules.cuda.templates.program import Program
 from fusetune.search.task import make_tasks
+from fusetune.system import driver
 
 
 def stencil(x):
@@ -32,6 +40,12 @@ def check(function, *inputs, tolerance=2e-5):
         else:
             np.testing.assert_array_equal(actual, expected)
     return module
+
+
+def multiplies(template, knobs):
+    return any(
+        isinstance(x, ProductStep) for own in template.tallies(knobs) for x in own.plan.steps
+    )
 
 
 def most_blocks(module):
@@ -86,6 +100,26 @@ def test_a_program_computes_on_halves_in_float32_and_rounds_once(dtype):
         torch.testing.assert_close(
             actual.double(), exact, rtol=0.51 * step, atol=1e-6, equal_nan=True
         )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["fp16", "bf16", "tf32"])
+def test_a_product_in_a_program_uses_tensor_cores(precision, request):
+    """Each factor is exact in 16 bits, so nothing is rounded."""
+    if driver.local_gpu().capability < PRECISIONS[precision].oldest_capability:
+        pytest.skip(f"this GPU has no {precision}")
+    rng, draws = random.Random(precision), request.config.getoption("schedules")
+    rows, columns, depth = (rng.choice([48, 75, 130]) for _ in range(3))
+    a, b = (torch.randint(-9, 9, (2, n, depth)) / 8 for n in (rows, columns))
+    network = Function(lambda a, b: (a.abs()[:, :, None] * (b + 1)[:, None]).sum(3).tanh().amax(2))
+    (call,) = fused(network, a, b, precision=precision, programs=True, is_for_gpu=True).calls
+    template, (expected,) = Program(call.workload, driver.local_gpu()), in_float64(network, (a, b))
+    inputs = [(a, b)[each].numpy() for each in call.inputs]
+    drawn = (template.space.draw(rng) for _ in range(300 * draws))
+    chosen = list(islice((knobs for knobs in drawn if multiplies(template, knobs)), draws))
+    assert len(chosen) == draws and "mma" in template.emit(chosen[0]).script()
+    for knobs in chosen:
+        assert_close(run_on_gpu(template, knobs, inputs), expected.ravel())
 
 
 @pytest.mark.gpu

@@ -45,7 +45,6 @@ WORKLOADS = {
     "cuda.pool": pool,
     "cuda.rows": rows,
     "cuda.elementwise": elementwise,
-    "cuda.transpose": lambda rng, seed: elementwise(rng, seed, [(0, 2, 1), (2, 1, 0), (2, 0, 1)]),
     "cuda.generic": generic,
 }
 

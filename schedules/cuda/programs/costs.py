@@ -19,6 +19,7 @@ from fusetune.schedules.cuda.occupancy import (
 )
 from fusetune.schedules.cuda.programs import work
 from fusetune.schedules.cuda.programs.plan import Plan
+from fusetune.schedules.cuda.programs.products import ProductStep
 from fusetune.schedules.cuda.programs.steps import Step
 from fusetune.schedules.cuda.programs.warps import LINE_BYTES, first_warp, request
 from fusetune.schedules.cuda.threads import WARP
@@ -52,6 +53,8 @@ class Tally:
 
     def _add(self, step: Step, runs: int) -> float:
         """Count so many runs of a step. Return the cycles for which one of them waits."""
+        if isinstance(step, ProductStep):
+            return self._add_product(step, runs)
         stage, turns, rounds = step.stage, most(step.turns), most(step.round_count)
         busy = prod(map(most, step.grid(step.spatial))) * step.teams.size
         warps = ceil_div(turns * self.plan.threads if step.is_collective else busy, WARP)
@@ -75,6 +78,21 @@ class Tally:
         stepping += MEMORY_CYCLES * step.unrolled * (stage.written <= stage.read)
         waiting += rounds * stepping * most(step.inner_turns) + step.teams.reduction_cycles
         return turns * (rounds * filling + waiting + LONE_WARP_CYCLES * (once + inner * each))
+
+    def _add_product(self, step: ProductStep, runs: int) -> float:
+        (warp, *_, depth), rounds = step.matrices, most(step.round_count)
+        held, cycles, loaded = warp.costs(self.gpu)
+        own = rounds * depth * cycles + 2 * warp.sums
+        self.instructions += runs * step.busy_warps * own
+        self.passes += (
+            runs * step.busy_warps * int(rounds * depth * loaded / LINE_BYTES + warp.sums)
+        )
+        self.code += depth * cycles
+        filling = max(self._add(each, runs * rounds) for each in step.copies)
+        self.registers = max(
+            self.registers, warp.sums + held + max(map(work.registers, step.copies))
+        )
+        return rounds * (filling + 2 * _BARRIER_CYCLES) + LONE_WARP_CYCLES * own
 
     def _add_requests(self, step: Step, runs: int, warps: int, inner: int) -> Bytes:
         """Return the sectors that the warps ask for in one run."""

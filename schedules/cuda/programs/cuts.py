@@ -8,6 +8,7 @@ from functools import cache
 from itertools import count
 from math import prod
 
+from fusetune.core.precision import FULL, Precision
 from fusetune.core.programs.arithmetic import linear, load, store
 from fusetune.core.programs.bounds import bounds
 from fusetune.core.programs.stages import Stage, Stages, temporaries_of, writers
@@ -30,6 +31,7 @@ class Piece:
     tiler: Tiler
     numbers: Mapping[Stage, int]
     scratch: Scratch
+    precision: Precision = FULL
 
 
 class Cuttable:
@@ -38,7 +40,8 @@ class Cuttable:
     A launch must end after each stage in `forced`.
     """
 
-    def __init__(self, stages: Stages, typical: Stages) -> None:
+    def __init__(self, stages: Stages, typical: Stages, precision: Precision) -> None:
+        self._precision = precision
         self.stages, self.forced, numbers = list[Stage](), set[int](), count(_FIRST_ADDED)
         temporaries = temporaries_of(stages)
         self._shapes = {n: [a.extent for a in writers(stages)[n].kept] for n in temporaries}
@@ -70,9 +73,8 @@ class Cuttable:
             numbers[self._flat(stage, inside | stage.written if is_read_here else inside)] = number
             if is_read_here and leaving:
                 numbers[self._copy(stage, leaving)] = number
-        return Piece(
-            Tiler(tuple(numbers), frozenset(writers(own).keys() - self._shapes)), numbers, scratch
-        )
+        outputs = frozenset(writers(own).keys() - self._shapes)
+        return Piece(Tiler(tuple(numbers), outputs), numbers, scratch, self._precision)
 
     def _position(self, buffer: int, indices: Sequence[Value]) -> list[Value]:
         shape = self._shapes[buffer]

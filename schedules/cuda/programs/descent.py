@@ -19,7 +19,8 @@ from fusetune.core.size import most
 from fusetune.schedules.cuda import occupancy
 from fusetune.schedules.cuda.programs.costs import Tally
 from fusetune.schedules.cuda.programs.cuts import Piece
-from fusetune.schedules.cuda.programs.plan import Grid, make_plans
+from fusetune.schedules.cuda.programs.plan import Grid
+from fusetune.schedules.cuda.programs.planner import make_plans
 from fusetune.schedules.cuda.programs.shapes import LONGEST_RUN, Shape
 from fusetune.schedules.cuda.programs.starts import smallest, starts
 from fusetune.schedules.cuda.threads import WARP, power_of_two_above, powers_of_two
@@ -67,6 +68,7 @@ def fits(own: Tally) -> bool:
     cells = (prod(each.grid(axes)) for each in steps for axes in (each.spatial, each.stage.inner))
     counts = (plan.launch.blocks, *cells, *(size for _, size in plan.scratch.values()))
     is_plain = all(each.unrolled * each.points(each.stage.axes) == 1 for each in steps)
+    is_plain &= not any(each.copies for each in steps)
     registers, code = (0, 0) if is_plain else (own.registers, own.code)
     is_small = code <= _MOST_CODE and max(map(most, counts)) <= _MOST_COUNTED
     return is_small and occupancy.fits(own.gpu, plan.threads, registers, plan.shared_bytes)

@@ -23,6 +23,7 @@ from fusetune.core.size import most
 from fusetune.schedules.cuda import threads
 from fusetune.schedules.cuda.long_sums import ThreadSums
 from fusetune.schedules.cuda.programs.cell import Cell
+from fusetune.schedules.cuda.programs.products import ProductStep
 from fusetune.schedules.cuda.programs.scalars import Scalars
 from fusetune.schedules.cuda.programs.steps import Step
 from fusetune.schedules.long_sums import PRODUCT_CHAIN, ROW_CHAIN
@@ -43,6 +44,9 @@ class Nest:
 
     def write(self, step: Step, counters: Mapping[Value, Expr]) -> None:
         """`counters` are those of the tiles and rounds that the block is in."""
+        if isinstance(step, ProductStep):
+            self._multiply(step, counters)
+            return
         stage, (team, member) = step.stage, step.teams.place(self.thread)
         if not stage.inner and step.copies:
             self._copy(step, counters)
@@ -68,6 +72,21 @@ class Nest:
         for each in step.copies:
             self.write(each, counters)
         threads.barrier()
+
+    def _multiply(self, step: ProductStep, counters: Mapping[Value, Expr]) -> None:
+        warp = step.matrices.warp
+        sums, each = threads.filled(warp.sums, 0.0), warp.additions(step.matrices.depth)
+        is_busy = threads.below(
+            self.thread, step.busy_warps * threads.WARP, step.teams.block_threads
+        )
+        with (
+            ThreadSums.of(sums, most(step.round_count) * each, PRODUCT_CHAIN) as summing,
+            self._rounds(Cell(step, self.buffers, counters), summing, each),
+            threads.provided(is_busy),
+        ):
+            step.multiply(self.buffers, self.thread, sums)
+        with threads.provided(is_busy):
+            step.store(self.buffers, self.thread, sums)
 
     def _accumulate(self, cell: Cell, member: Index, exists: Sequence[Expr]) -> None:
         step, inner, totals = cell.step, cell.step.stage.inner, totals_of(cell.step.stage)

@@ -25,7 +25,6 @@ from fusetune.schedules.cuda.templates.packed_matmul import (
 from fusetune.schedules.cuda.templates.pipelined_attention import PipelinedAttention
 from fusetune.schedules.cuda.templates.program import Program
 from fusetune.schedules.cuda.templates.rows import Rows
-from fusetune.schedules.cuda.templates.transpose import Transpose
 from fusetune.schedules.cuda.templates.warpgroup_gemm import WarpgroupGemm
 from fusetune.schedules.cuda.templates.window import Depthwise, IntegerDepthwise, Pool
 
@@ -50,7 +49,6 @@ TEMPLATES = (
     Prompt,
     Token,
     Elementwise,
-    Transpose,
     Generic,
     Order,
     Program,

@@ -33,7 +33,8 @@ class Program(Template[Gpu]):
 
     @cached_property
     def _schedules(self) -> Schedules:
-        program = Cuttable(self.workload.family.program(), self.tuned.workload.family.program())
+        stages, typical = self.workload.family.program(), self.tuned.workload.family.program()
+        program = Cuttable(stages, typical, self.workload.precision)
         floor = self.tuned.workload.touched_bytes / self.device.roofline[1]
         return Schedules(program, self.device, floor)
 

@@ -85,7 +85,7 @@ class Matmul(Family):
         return 0.7 if min(rows, 2 * columns) <= _FEW or is_streamed else 1.2
 
     def gpu_gain(self, operands: Operands, result: Shape) -> float:
-        """A program has no tensor cores and no pipeline of copies, but its tiles have any size."""
+        """A program has no pipeline of copies and no wgmma, but its tiles have any size."""
         right = operands[1]
         rows = most(result[-2] if len(right.shape) > 2 else prod(result[:-1]))
         return 0.7 if max(rows, most(result[-1])) <= _FEW and not right.constant else 8

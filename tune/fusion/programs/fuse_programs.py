@@ -11,10 +11,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import combinations
+from math import prod
 
+from fusetune.core.families.elementwise import Elementwise
+from fusetune.core.families.matmul import Matmul
 from fusetune.core.operand import Operand
 from fusetune.core.programs.arithmetic import TRUE
 from fusetune.core.programs.axes import layout_of
+from fusetune.core.programs.products import factors_of
 from fusetune.core.programs.stages import Stages, points
 from fusetune.core.size import most
 from fusetune.core.workload import Workload
@@ -57,7 +61,7 @@ class _Fuser:
     def __init__(self, graph: FusedGraph, options: FusionOptions) -> None:
         self._graph, self._lifted, self._formulas = graph, cache(self._lift), cache(self._formula)
         self._daring, self._doubts = options.daring, set(graph.doubts)
-        self._is_for_gpu = options.is_for_gpu
+        self._is_for_gpu, self._precision = options.is_for_gpu, options.precision.of(Matmul.name)
         self._calls = dict(enumerate(graph.calls))
         self._units: dict[int, Unit] = {}
         """Those that have joined others."""
@@ -123,7 +127,7 @@ class _Fuser:
         # A program's tiles keep what a stencil reads again. A template sees unrelated operands.
         again = (each for each in call.inputs if call.inputs.count(each) > 1)
         rereads = any(most(self._operands[each].touched_bytes) >= _CACHED_BYTES for each in again)
-        return family.gpu_gain(*form) / (2 if rereads else 1)
+        return family.gpu_gain(*form) / (2 if rereads or _transposes(call.workload) else 1)
 
     def _ratio(self, units: Iterable[Unit], positions: Iterable[int]) -> float:
         """Return the time of the `units`, over that of the kernels that they would replace."""
@@ -227,6 +231,8 @@ class _Fuser:
             if is_wanted and (unit := self._program_of(position)):
                 operands = dict(enumerate(self._operands[each] for each in unit.buffers))
                 workload, *sides = as_workload(unit.program or (), operands)
+                if any(map(factors_of, unit.program or ())):
+                    workload = replace(workload, precision=self._precision)
                 parts = sorted({order[id(each)] for each in unit.calls})
                 ops = tuple(op for each in parts for op in self._graph.calls[each].ops)
                 inputs, outputs = (tuple(unit.buffers[n] for n in side) for side in sides)
@@ -244,6 +250,15 @@ class _Fuser:
             readers = {each for buffer in call.outputs for each in self._readers[buffer]}
             if (reason := self._reasons.get(position)) and readers:
                 yield Refusal("programs", (call.ops[-1], calls[min(readers)].ops[0]), reason)
+
+
+def _transposes(workload: Workload) -> bool:
+    """Only a program can turn a map's tiles round in a GPU's shared memory."""
+    if not isinstance(workload.family, Elementwise):
+        return False
+    inner = workload.output.view.order[-1:]
+    views = (x.view for x in workload.inputs if most(x.size) >= most(prod(workload.output.shape)))
+    return any(each.order[-1:] != inner for each in views)
 
 
 def _in_turn(first: Unit, second: Unit) -> Unit:

@@ -64,8 +64,6 @@ def _require_plain(workload: Workload) -> None:
     tensors = (*workload.inputs, *workload.outputs)
     if any(least(length) < 1 for each in tensors for length in each.shape):
         raise NotAProgram("one of its tensors is empty")
-    if workload.precision.is_narrow:
-        raise NotAProgram(f"it multiplies in {workload.precision.dtype}, on tensor cores")
     if workload.family.takes_bytes() and workload.operands[0].dtype != "float32":
         raise NotAProgram("it computes on quantised values")
     if workload.count_steps("quantize") or workload.count_steps("dequantize"):
