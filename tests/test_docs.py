@@ -53,7 +53,7 @@ def test_the_recipe_adds_a_family(monkeypatch):
     (kernel,) = module.kernels
     assert (kernel.template, kernel.ops[-3:]) == ("cpu.wave", ("cos", "multiply", "relu"))
     assert_close(module(a, b).numpy(), (a.double().T.cos() * b).relu().numpy())
-    assert stored.family == wave("cos") and on_gpu.workload.family.name == "generic"
+    assert stored.family == wave("cos") and on_gpu.workload.family.name == "program"
     x, y = (torch.from_numpy(each).reshape(9, 9) for each in case.inputs)
     assert_close(case.expected[0], (x.double().T.cos() * y).relu().numpy())
 

@@ -71,7 +71,8 @@ def _load(name: str) -> tuple[Any, tuple[Any, ...]]:
 
     torch.manual_seed(0)
     if name in builtin.NAMES:
-        hints, sizes = builtin.inputs(name)
+        described: Any = builtin.inputs(name)
+        hints, sizes = described
         shapes = ([sizes.get(n, n) for n in each.shape] for each in hints)
         types = (getattr(torch, each.dtype) for each in hints)
         drawn = (torch.rand(s).mul(_LARGEST_DRAW).to(t) for s, t in zip(shapes, types, strict=True))

@@ -3,6 +3,7 @@
 import json
 import sys
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -63,10 +64,9 @@ def test_only_sm_90a_takes_more_shared_memory_and_both_share_their_records(tmp_p
 
     assert most_kib(narrow) <= 99 < 200 < most_kib(task) <= 227
     large, small = choose([task], RecordIndex())[0].schedule, narrow.schedules[-1]
+    record = partial(Record, task.workload, task.device)
     records = [
-        Record(
-            task.workload, task.device, s.template.name, 1, s.knobs, Timing(t, 0, 1, method="graph")
-        )
+        record(s.template.name, s.template.revision, s.knobs, Timing(t, 0, 1, method="graph"))
         for s, t in ((large, 1e-5), (small, 2e-5))
     ]
     append_records(tmp_path / "own.jsonl", records)

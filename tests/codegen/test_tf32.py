@@ -1,5 +1,7 @@
 """Which products round to TF32, and how."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -40,11 +42,13 @@ def test_a_gpu_without_it_is_refused():
         )
 
 
-def test_torch_compile_follows_torchs_settings(monkeypatch):
+def test_torch_compile_follows_torchs_settings(request):
     assert [torchs_precision(80, convolves) for convolves in (True, False)] == ["tf32-conv", "fp32"]
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    for each, is_allowed in ((torch.backends.cuda.matmul, False), (torch.backends.cudnn, True)):
+        request.addfinalizer(partial(setattr, each, "allow_tf32", is_allowed))
+    torch.backends.cuda.matmul.allow_tf32 = True
     assert [torchs_precision(capability, True) for capability in (75, 90)] == ["fp32", "tf32"]
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    torch.backends.cudnn.allow_tf32 = False
     assert torchs_precision(90, True) == "tf32-matmul"
 
 

@@ -39,8 +39,8 @@ def between_attentions(graph):
 def test_a_layer_takes_seven_kernels(name):
     network, given = model(name, "input_ids", "attention_mask"), inputs()[:2]
     for target, precision in (("cpu", "fp32"), ("cuda:sm_90", "fp16")):
-        families = families_on(resolve_device(target, None))
-        layer = between_attentions(fused(network, *given, precision=precision, families=families))
+        own = {"families": families_on(resolve_device(target, None)), "is_for_gpu": target != "cpu"}
+        layer = between_attentions(fused(network, *given, precision=precision, **own))
         norm = "program" if target == "cpu" else "rows"
         assert sorted(each.family.name for each in layer) == sorted([*LAYER, norm, norm])
         assert layer[0].family.causal == (None if name == "Bert" else 0)

@@ -194,4 +194,5 @@ def test_the_commands_give_the_grids_of_the_generated_code(target, capsys):
     threads = int(bounds[0]) if bounds else 1
     assert (threads > 1) == (target != "cpu")
     assert explained["grids"] == built["grids"] and len(built["grids"]) == built["launches"]
-    assert target == "cpu" or [-(-700 // threads), threads] in built["grids"]
+    assert target == "cpu" or [each[1] for each in built["grids"]] == [threads]
+    assert target == "cpu" or 1 < built["grids"][0][0] <= 700

@@ -53,6 +53,8 @@ class Backend(Loader[D]):
     noun: ClassVar[str]
     """What they call this machine's own."""
     example_target: ClassVar[str]
+    is_gpu: ClassVar[bool] = False
+    """Whether fusion is to ask each family for its `gpu_gain`."""
     times_on_the_host: ClassVar[bool] = False
     """Whether compiling beside a measurement would disturb it."""
 

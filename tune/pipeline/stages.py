@@ -12,7 +12,7 @@ from typing import Any
 
 from fusetune.backends.backend import Backend
 from fusetune.core.arrays import Array
-from fusetune.core.device import Device, Gpu
+from fusetune.core.device import Device
 from fusetune.core.precision import NARROW
 from fusetune.core.region import Undecided, refusal
 from fusetune.frontends.model import Model
@@ -133,7 +133,7 @@ def fusion_options(request: Request, backend: Backend[Any], variant: int = 0) ->
     folder = folder / function_name(variant) if folder and variant else folder
     narrow = [dtype for dtype, each in NARROW.items() if backend.kind in (each.back_ends or ())]
     own = replace(request.fusion, dump_folder=folder, families=families_on(backend.device))
-    return replace(own, narrow_types=narrow, is_for_gpu=isinstance(backend.device, Gpu))
+    return replace(own, narrow_types=narrow, is_for_gpu=backend.is_gpu)
 
 
 def compile_model(request: Request, reporter: Reporter) -> Outcome:

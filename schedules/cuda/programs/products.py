@@ -65,17 +65,17 @@ def matrices_of(
         return None
     if box[deep].start.axes and box[deep].length % depth:
         return None
-    order = slice(None, None, 1 if own[0] == long[:1] else -1)
+    ordered = factors if own[0] == long[:1] else factors[::-1]
     lengths, sides = [most(box[each].length) for each in long], [FRAGMENT] * 2
     while (cells := [*map(ceil_div, lengths, sides)])[0] * cells[1] > warps:
         growing = [n for n in (1, 0) if cells[n] > 1 and sides[n] < _LONGEST_SIDE]
         if not growing:
             return None
         sides[min(growing, key=sides.__getitem__)] *= 2
-    along_depth = [not _lies_along(x, outer) for x, outer in zip(factors[order], long, strict=True)]
+    along_depth = [not _lies_along(x, outer) for x, outer in zip(ordered, long, strict=True)]
     kind = Tf32Product if precision == TF32 else TensorProduct
     warp = kind(sides[0], sides[1], 4, precision.dtype, (along_depth[0], along_depth[1]))
-    return Matrices(warp, factors[order], long, cells, deep, depth)
+    return Matrices(warp, ordered, long, cells, deep, depth)
 
 
 def _lies_along(factor: Value, outer: Value) -> bool:

@@ -64,6 +64,7 @@ def _capability(isa: str) -> int:
 
 class CudaBackend(CudaLoader, Backend[Gpu]):
     title, noun, example_target = "GPU", "GPU", "cuda:sm_90"
+    is_gpu = True
 
     @classmethod
     def instruction_sets(cls) -> list[str]:

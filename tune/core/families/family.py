@@ -134,9 +134,9 @@ class Family:
         """Say how many times as fast as a program's schedules its own templates are."""
         return 1
 
-    def gpu_gain(self, operands: Operands, result: Shape) -> float:
+    def gpu_gain(self, operands: Operands, extras: Operands, output: Operand) -> float:
         """Say the same of a GPU's."""
-        return self.template_gain(operands, result)
+        return self.template_gain(operands, output.shape)
 
     def program(self) -> Stages:
         """Return all that it computes, if it is a program."""

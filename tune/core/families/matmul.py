@@ -11,6 +11,7 @@ import numpy as np
 
 from fusetune.core.arrays import Array
 from fusetune.core.families.family import Anchor, Family, Operands, Operator
+from fusetune.core.operand import Operand
 from fusetune.core.programs.nests import Nests, Tensor, Term, reduce
 from fusetune.core.size import most
 from fusetune.core.view import Shape, View
@@ -84,9 +85,9 @@ class Matmul(Family):
         is_streamed = most(right.touched_bytes) > _CACHED_BYTES and rows <= 4 * _FEW
         return 0.7 if min(rows, 2 * columns) <= _FEW or is_streamed else 1.2
 
-    def gpu_gain(self, operands: Operands, result: Shape) -> float:
+    def gpu_gain(self, operands: Operands, extras: Operands, output: Operand) -> float:
         """A program has no pipeline of copies and no wgmma, but its tiles have any size."""
-        right = operands[1]
+        right, result = operands[1], output.shape
         rows = most(result[-2] if len(right.shape) > 2 else prod(result[:-1]))
         return 0.7 if max(rows, most(result[-1])) <= _FEW and not right.constant else 8
 

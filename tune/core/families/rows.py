@@ -8,6 +8,7 @@ from math import prod
 from typing import Self
 
 from fusetune.core.families.family import Anchor, Family, Operands, Operator
+from fusetune.core.operand import Operand
 from fusetune.core.programs.nests import Nests, Tensor, apply
 from fusetune.core.programs.rows import RowStages
 from fusetune.core.size import most
@@ -86,9 +87,9 @@ class Rows(Family):
         is_in_groups = reduced[-1:] == [True] and reduced != sorted(reduced)
         return 1.5 if self.op in _NORMS and is_in_groups else 1
 
-    def gpu_gain(self, operands: Operands, result: Shape) -> float:
+    def gpu_gain(self, operands: Operands, extras: Operands, output: Operand) -> float:
         """Its template keeps a row in one block, so a few long rows leave most of a GPU idle."""
-        view, length = operands[0].view, most(self.terms(operands, result))
+        view, length = operands[0].view, most(self.terms(operands, output.shape))
         rows = most(prod(n for axis, n in enumerate(view.shape) if axis not in self.axes))
         in_a_block = 1 if view.order[-1] in self.axes else _SECTOR_ROWS
         is_long = length * min(rows, in_a_block) > _BLOCK_ELEMENTS

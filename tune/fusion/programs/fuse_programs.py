@@ -11,9 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import combinations
-from math import prod
 
-from fusetune.core.families.elementwise import Elementwise
 from fusetune.core.families.matmul import Matmul
 from fusetune.core.operand import Operand
 from fusetune.core.programs.arithmetic import TRUE
@@ -121,13 +119,13 @@ class _Fuser:
         call = self._calls[position]
         if position in self._units:
             return 1
-        family, form = call.workload.family, (call.workload.operands, call.workload.output.shape)
+        own = call.workload
         if not self._is_for_gpu:
-            return family.template_gain(*form)
+            return own.family.template_gain(own.operands, own.output.shape)
         # A program's tiles keep what a stencil reads again. A template sees unrelated operands.
         again = (each for each in call.inputs if call.inputs.count(each) > 1)
         rereads = any(most(self._operands[each].touched_bytes) >= _CACHED_BYTES for each in again)
-        return family.gpu_gain(*form) / (2 if rereads or _transposes(call.workload) else 1)
+        return own.family.gpu_gain(own.operands, own.extras, own.output) / (2 if rereads else 1)
 
     def _ratio(self, units: Iterable[Unit], positions: Iterable[int]) -> float:
         """Return the time of the `units`, over that of the kernels that they would replace."""
@@ -250,15 +248,6 @@ class _Fuser:
             readers = {each for buffer in call.outputs for each in self._readers[buffer]}
             if (reason := self._reasons.get(position)) and readers:
                 yield Refusal("programs", (call.ops[-1], calls[min(readers)].ops[0]), reason)
-
-
-def _transposes(workload: Workload) -> bool:
-    """Only a program can turn a map's tiles round in a GPU's shared memory."""
-    if not isinstance(workload.family, Elementwise):
-        return False
-    inner = workload.output.view.order[-1:]
-    views = (x.view for x in workload.inputs if most(x.size) >= most(prod(workload.output.shape)))
-    return any(each.order[-1:] != inner for each in views)
 
 
 def _in_turn(first: Unit, second: Unit) -> Unit:
