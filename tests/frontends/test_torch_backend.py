@@ -49,7 +49,7 @@ def test_a_compiled_model_follows_its_shapes_and_its_weights(tmp_path):
     [
         ({"options": {"bugdet": 1}}, "no option 'bugdet'"),
         ({"options": {"freeze": "no"}}, "True or False"),
-        ({"options": {"precision": "fp8"}}, "fp32 or fp16"),
+        ({"options": {"precision": "fp8"}}, "one of fp32, "),
         ({"options": {"log": "absent.jsonl"}}, "absent.jsonl"),
         ({"mode": "fastest"}, "no mode 'fastest'"),
     ],

@@ -102,8 +102,8 @@ def _check_values(options: BuildOptions) -> None:
     if type(seed := options.seed) is not int or seed < 0:
         raise UsageError(f"the seed must be a whole number of at least 0, not {seed!r}")
     if options.precision not in tuple(PRECISIONS):
-        names = " or ".join(PRECISIONS)
-        raise UsageError(f"the precision must be {names}, not {options.precision!r}")
+        names = ", ".join(PRECISIONS)
+        raise UsageError(f"the precision must be one of {names}, not {options.precision!r}")
     if options.quantize not in (None, *SCHEMES) or (options.quantize_bias and not options.quantize):
         raise UsageError(f"--quantize takes {' or '.join(SCHEMES)}, and --quantize-bias needs it")
     if options.quantize in ("bf16", "int4") and PRECISIONS[options.precision].is_integer:
