@@ -123,6 +123,18 @@ def test_a_product_in_a_program_uses_tensor_cores(precision, request):
 
 
 @pytest.mark.gpu
+def test_no_round_is_staged_beyond_the_end_of_a_reduction():
+    """The last tile has 2 of its 64 steps. Its later rounds would read before shared memory."""
+    a, b = torch.randn(40, 66), torch.randn(24, 66)
+    network = Function(lambda a, b: (a[:, None] - b).abs().sum(2))
+    (call,) = fused(network, a, b, programs=True, is_for_gpu=True).calls
+    template, (expected,) = Program(call.workload, driver.local_gpu()), in_float64(network, (a, b))
+    knobs = {**next(iter(template.space)), "tile0_0": 16, "tile0_1": 16, "tile0_2": 64, "depth0": 4}
+    inputs = [(a, b)[each].numpy() for each in call.inputs]
+    assert_close(run_on_gpu(template, knobs, inputs), expected.ravel())
+
+
+@pytest.mark.gpu
 def test_blocks_share_a_norm_far_from_zero():
     x = torch.randn(1, 4, 300, 301) + 100
     assert most_blocks(check(lambda x: f.group_norm(x, 2), x)) > 2

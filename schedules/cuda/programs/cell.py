@@ -16,6 +16,7 @@ from tvm import tirx
 from tvm.tirx.script import builder as tir
 
 from fusetune.core.programs.arithmetic import TRUE
+from fusetune.core.programs.bounds import bounds, is_at_most
 from fusetune.core.programs.values import REDUCTIONS, Value, in_order
 from fusetune.schedules.cuda import threads
 from fusetune.schedules.cuda.instructions import move
@@ -101,6 +102,14 @@ class Cell:
                 tir.buffer_store(starts, start + offset, [repeat])
             runs[axis] = _Runs(starts, exist)
         return replace(self, _runs=runs)
+
+    def has_begun(self, axes: Sequence[Value]) -> list[Expr]:
+        """Say whether the box has any point. A last tile may have rounds beyond the axis."""
+        starts = ((axis, self.step.box[axis].start) for axis in axes)
+        doubted = (
+            each for each in starts if not is_at_most(bounds(each[1])[1] + 1, each[0].extent)
+        )
+        return [self._scalars({}).index(start) < integer(axis.extent) for axis, start in doubted]
 
     def starting(self, totals: Sequence[Total]) -> Cell:
         """Return it with registers for these totals, which hold their starts."""

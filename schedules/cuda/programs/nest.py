@@ -116,10 +116,12 @@ class Nest:
         with summing.loop(cell.step.round_count, additions, kind=threads.rolled) as number:
             places = map(integer, unravel(number, [each.extent for each in rounds]))
             counters = {**cell.counters, **dict(zip(rounds, places, strict=True))}
-            # The round before must have read its operands.
-            threads.barrier()
-            self._copy(cell.step, counters)
-            yield replace(cell, counters=counters)
+            cell = replace(cell, counters=counters)
+            with threads.provided(cell.has_begun(cell.step.stage.inner)):
+                # The round before must have read its operands.
+                threads.barrier()
+                self._copy(cell.step, counters)
+                yield cell
 
     def _join(self, cell: Cell) -> None:
         step = cell.step
