@@ -114,4 +114,5 @@ def test_a_call_of_a_whole_model_is_one_graph_launch(capsys, model):
     inputs = [upload(random_array(spec, rng)) for spec in module.inputs]
     with traced() as counts:
         module(*inputs)
-    assert (counts["graph"], counts["launch"]) == (1, 2) and len(module.kernels) > 15
+    copies_indices = any(spec.index_range for spec in module.inputs)
+    assert (counts["graph"], counts["launch"]) == (1, copies_indices) and len(module.kernels) > 15
