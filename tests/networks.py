@@ -49,6 +49,10 @@ def channels_last(function, *layers):
     return Function(wrapped, *layers)
 
 
+def stencil(x):
+    return x[1:-1, 1:-1] * 0.5 + x[2:, 1:-1] + x[:-2, 1:-1] + x[1:-1, 2:] + x[1:-1, :-2]
+
+
 def batch_norm(channels, kind=nn.BatchNorm2d):
     norm = kind(channels)
     for tensor in (norm.weight, norm.running_var):

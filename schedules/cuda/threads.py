@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from itertools import accumulate
-from math import ceil, prod
+from math import prod
 from typing import Any
 
 import tvm
@@ -33,6 +33,8 @@ from fusetune.tir.statements import (
 from fusetune.tir.statements import keep as keep
 
 WARP = 32
+MOST_COUNTED = 2**31 - 2**24
+"""Kernels count in 32 bits, and their last tiles reach past a tensor's end."""
 _ALIGNMENT = 16
 CLUSTER_AXIS = "clusterCtaIdx.x"
 Place = tuple[Buffer, Index]
@@ -40,11 +42,6 @@ Place = tuple[Buffer, Index]
 
 def powers_of_two(low: int, high: int) -> list[int]:
     return [1 << n for n in range(high.bit_length()) if 1 << n >= low]
-
-
-def power_of_two_above(count: float) -> int:
-    """Return the least one that is at least `count`."""
-    return 1 << max(ceil(count) - 1, 0).bit_length()
 
 
 @contextmanager

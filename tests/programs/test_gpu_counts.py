@@ -8,7 +8,7 @@ import torch
 from cuda_kernels import arguments_after_launch, run_on_gpu
 from cuda_streams import needs_emulator
 from emulator.counted import counted
-from networks import Function, assert_close, fused
+from networks import Function, assert_close, fused, stencil
 from torch.nn import functional as f
 
 from fusetune.core.device import GPU_ARCHITECTURES
@@ -33,10 +33,6 @@ def counts_of(template, knobs):
         arguments_after_launch(template, knobs, inputs)
     assert len(launches) == len(template.launches(knobs))
     return launches
-
-
-def stencil(x):
-    return x[1:-1, 1:-1] * 0.5 + x[2:, 1:-1] + x[:-2, 1:-1] + x[1:-1, 2:] + x[1:-1, :-2]
 
 
 @pytest.mark.parametrize(

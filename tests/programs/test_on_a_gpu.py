@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from cuda_kernels import run_on_gpu
-from networks import Function, assert_close, fused, in_float64
+from networks import Function, assert_close, fused, in_float64, stencil
 from torch.nn import functional as f
 
 import fusetune
@@ -23,10 +23,6 @@ from fusetune.schedules.cuda.programs.products import ProductStep
 from fusetune.schedules.cuda.templates.program import Program
 from fusetune.search.task import make_tasks
 from fusetune.system import driver
-
-
-def stencil(x):
-    return x[1:-1, 1:-1] * 0.5 + x[2:, 1:-1] + x[:-2, 1:-1] + x[1:-1, 2:] + x[1:-1, :-2]
 
 
 def check(function, *inputs, tolerance=2e-5):

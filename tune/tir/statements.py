@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from math import prod
+from math import ceil, prod
 from typing import Any
 
 from tvm import tirx
@@ -28,6 +28,11 @@ _IN_LAUNCH = ContextVar("whether a GPU's thread runs what is being written", def
 
 def ceil_div(a: int, b: int) -> int:
     return (a + b - 1) // b
+
+
+def power_of_two_above(count: float) -> int:
+    """Return the least one that is at least `count`."""
+    return 1 << max(ceil(count) - 1, 0).bit_length()
 
 
 @contextmanager

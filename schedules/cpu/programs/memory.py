@@ -11,7 +11,17 @@ from tvm.tirx.script import builder as tir
 
 from fusetune.core.programs.values import Whole
 from fusetune.schedules.cpu import loops
-from fusetune.tir.statements import Buffer, Expr, Index, integer, keep, registers, serial, when
+from fusetune.tir.statements import (
+    Buffer,
+    Expr,
+    Index,
+    integer,
+    keep,
+    power_of_two_above,
+    registers,
+    serial,
+    when,
+)
 from fusetune.tir.vectors import converted, lanes_of, scalar_type, splat
 
 _LONGEST_STRIDE = 4
@@ -43,7 +53,7 @@ def way_of(stride: Whole | None, rows_are_neighbours: bool, *, is_load: bool) ->
 
 def power_of_two(count: int) -> int:
     """Return the narrowest vector that holds so many."""
-    return max(2, 1 << (count - 1).bit_length())
+    return max(2, power_of_two_above(count))
 
 
 @dataclass(frozen=True)

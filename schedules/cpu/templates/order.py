@@ -24,6 +24,7 @@ from fusetune.tir.statements import (
     let,
     parallel,
     parameter,
+    power_of_two_above,
     registers,
     serial,
     when,
@@ -54,7 +55,7 @@ class Order(Ordering[Cpu]):
 
     @property
     def _padded(self) -> int:
-        return max(1 << (self._attributes[0] - 1).bit_length(), self._lanes)
+        return max(power_of_two_above(self._attributes[0]), self._lanes)
 
     def define_space(self) -> Space:
         return Space({"network": [0, 1] if self._attributes[1] <= _FEW else [1]})

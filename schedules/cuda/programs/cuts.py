@@ -43,8 +43,8 @@ class Cuttable:
     def __init__(self, stages: Stages, typical: Stages, precision: Precision) -> None:
         self._precision = precision
         self.stages, self.forced, numbers = list[Stage](), set[int](), count(_FIRST_ADDED)
-        temporaries = temporaries_of(stages)
-        self._shapes = {n: [a.extent for a in writers(stages)[n].kept] for n in temporaries}
+        temporaries, sources = temporaries_of(stages), writers(stages)
+        self._shapes = {n: [a.extent for a in sources[n].kept] for n in temporaries}
         for stage, like in zip(stages, typical, strict=True):
             own, first = [stage], len(self.stages)
             if bases := digits_for(like):
@@ -62,7 +62,8 @@ class Cuttable:
 
     def _piece(self, first: int, stop: int) -> Piece:
         own = self.stages[first:stop]
-        inside = {n for each in own for n in each.read if n in writers(own) and n in self._shapes}
+        written = writers(own).keys()
+        inside = {n for each in own for n in each.read if n in written and n in self._shapes}
         later = {n for each in self.stages[stop:] for n in each.read}
         numbers, scratch = dict[Stage, int](), dict[int, tuple[str, Whole]]()
         for number, stage in enumerate(own, first):
@@ -73,7 +74,7 @@ class Cuttable:
             numbers[self._flat(stage, inside | stage.written if is_read_here else inside)] = number
             if is_read_here and leaving:
                 numbers[self._copy(stage, leaving)] = number
-        outputs = frozenset(writers(own).keys() - self._shapes)
+        outputs = frozenset(written - self._shapes)
         return Piece(Tiler(tuple(numbers), outputs), numbers, scratch, self._precision)
 
     def _position(self, buffer: int, indices: Sequence[Value]) -> list[Value]:

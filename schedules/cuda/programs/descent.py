@@ -23,12 +23,13 @@ from fusetune.schedules.cuda.programs.plan import Grid
 from fusetune.schedules.cuda.programs.planner import make_plans
 from fusetune.schedules.cuda.programs.shapes import LONGEST_RUN, Shape
 from fusetune.schedules.cuda.programs.starts import smallest, starts
-from fusetune.schedules.cuda.threads import WARP, power_of_two_above, powers_of_two
+from fusetune.schedules.cuda.threads import MOST_COUNTED, WARP, powers_of_two
+from fusetune.tir.statements import power_of_two_above
 
 THREADS = powers_of_two(WARP, 512)
 SHARES, PADDINGS = [*powers_of_two(1, 256), 0], [0, 1, 4]
-_MOST_CODE, _MOST_COUNTED = 12_000, 2**31 - 2**24
-"""More instructions take NVRTC too long, and a thread counts in 32 bits."""
+_MOST_CODE = 12_000
+"""More instructions take NVRTC too long."""
 _GAIN = 0.995
 """A change must bring the time below this share."""
 
@@ -70,7 +71,7 @@ def fits(own: Tally) -> bool:
     is_plain = all(each.unrolled * each.points(each.stage.axes) == 1 for each in steps)
     is_plain &= not any(each.copies for each in steps)
     registers, code = (0, 0) if is_plain else (own.registers, own.code)
-    is_small = code <= _MOST_CODE and max(map(most, counts)) <= _MOST_COUNTED
+    is_small = code <= _MOST_CODE and max(map(most, counts)) <= MOST_COUNTED
     return is_small and occupancy.fits(own.gpu, plan.threads, registers, plan.shared_bytes)
 
 

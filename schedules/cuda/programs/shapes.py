@@ -10,7 +10,8 @@ from fusetune.core.programs.stages import Stage
 from fusetune.core.programs.values import SPATIAL, Value
 from fusetune.core.size import gcd, magnitude, most
 from fusetune.schedules.cuda.programs.steps import Box, Strip, vector_width
-from fusetune.schedules.cuda.threads import WARP, power_of_two_above
+from fusetune.schedules.cuda.threads import WARP
+from fusetune.tir.statements import power_of_two_above
 
 Addresses = Mapping[Value, Value]
 LONGEST_RUN, _MOST_POINTS, _IN_FLIGHT, _DEPTH = 8, 8, 4, 16

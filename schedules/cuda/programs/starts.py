@@ -8,7 +8,8 @@ from math import prod
 from fusetune.core.programs.tiles import Tiler
 from fusetune.core.size import most
 from fusetune.schedules.cuda.programs.plan import Grid
-from fusetune.schedules.cuda.threads import WARP, power_of_two_above
+from fusetune.schedules.cuda.threads import WARP
+from fusetune.tir.statements import power_of_two_above
 
 _THREADS, _BLOCK_TERMS = 256, 1 << 14
 _ROWS, _SQUARES = (1, 8, 128, 1024), ((1024, 32), (4096, 64))

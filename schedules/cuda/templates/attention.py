@@ -27,7 +27,16 @@ from fusetune.schedules.cuda.threads import WARP
 from fusetune.schedules.cuda.warp_product import CoreProduct, Locate, TensorProduct, WarpProduct
 from fusetune.schedules.elementwise import LIBRARY, apply_steps, maximum
 from fusetune.schedules.template import Estimate, Knobs, Launch, Space
-from fusetune.tir.statements import Buffer, Index, ceil_div, define, let, unravel, unrolled
+from fusetune.tir.statements import (
+    Buffer,
+    Index,
+    ceil_div,
+    define,
+    let,
+    power_of_two_above,
+    unravel,
+    unrolled,
+)
 
 _NARROWEST = 16
 _Q, _K, _V, _WEIGHTS = range(4)
@@ -80,7 +89,7 @@ class Attention(AttentionNest):
         (q, k, v), rows, keys = self._factors, knobs["warp_rows"], knobs["keys"]
         batch, queries, depth = q.view.shape
         depth, features = (
-            max(_NARROWEST, 1 << (most(n) - 1).bit_length()) for n in (depth, v.view.shape[1])
+            max(_NARROWEST, power_of_two_above(most(n))) for n in (depth, v.view.shape[1])
         )
         scoring: WarpProduct = CoreProduct(rows, keys, 8)
         mixing: WarpProduct = CoreProduct(rows, features, 8)

@@ -15,7 +15,7 @@ from fusetune.core.size import most
 from fusetune.core.workload import Workload
 from fusetune.schedules.cuda import threads
 from fusetune.schedules.cuda.occupancy import MEMORY_CYCLES, SCHEDULERS, LaunchCost
-from fusetune.schedules.cuda.threads import WARP, power_of_two_above
+from fusetune.schedules.cuda.threads import WARP
 from fusetune.schedules.ordering import LAST, Ordering
 from fusetune.schedules.template import Estimate, Knobs, Launch, Space
 from fusetune.tir.orders import ordering_key
@@ -29,6 +29,7 @@ from fusetune.tir.statements import (
     keep,
     let,
     parameter,
+    power_of_two_above,
     unrolled,
     when,
     wide,

@@ -43,13 +43,12 @@ from fusetune.runtime.cuda_libraries import LINKED_MAJOR
 from fusetune.runtime.loaders import CudaLoader
 from fusetune.schedules.cuda import hopper
 from fusetune.schedules.cuda.occupancy import PORTABLE_SHARED_BYTES
+from fusetune.schedules.cuda.threads import MOST_COUNTED
 from fusetune.schedules.template import Schedule
 from fusetune.system import driver
 from fusetune.system.driver import NoGpuError
 from fusetune.system.environment import default_variable
 
-_MOST_ELEMENTS = 2**31 - 2**24
-"""Kernels count in 32 bits, and their last tiles reach past a tensor's end."""
 _EXCLUSIVE = {
     f"{isa}a"
     for isa, gpu in GPU_ARCHITECTURES.items()
@@ -145,11 +144,11 @@ class CudaBackend(CudaLoader, Backend[Gpu]):
 
     def check_sizes(self, workloads: Iterable[Workload]) -> None:
         for operand in (each for w in workloads for each in (*w.inputs, *w.outputs)):
-            if max(most(operand.size), most(prod(operand.shape))) > _MOST_ELEMENTS:
+            if max(most(operand.size), most(prod(operand.shape))) > MOST_COUNTED:
                 shape = tuple(map(most, operand.shape))
                 raise FusetuneError(
                     f"a tensor of shape {shape} is too large for GPU kernels, which take "
-                    f"up to {_MOST_ELEMENTS:,} elements; use a smaller batch, or --target cpu"
+                    f"up to {MOST_COUNTED:,} elements; use a smaller batch, or --target cpu"
                 )
 
     def tvm_target(self, label: str = "") -> tvm.target.Target:

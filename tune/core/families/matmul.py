@@ -26,6 +26,11 @@ def multiply(left: Array, right: Array) -> Array:
     return np.asarray(np.matmul(left, right, dtype=np.float64 if is_deep else None))
 
 
+def _one_product(operands: Operands, result: Shape) -> tuple[int, int]:
+    """Return the most rows and columns that one right matrix gives."""
+    return most(result[-2] if len(operands[1].shape) > 2 else prod(result[:-1])), most(result[-1])
+
+
 @dataclass(frozen=True)
 class Matmul(Family):
     """[..., M, K] × [K, N], or × [..., K, N] where each of a batch has its own right side.
@@ -78,8 +83,7 @@ class Matmul(Family):
 
     def template_gain(self, operands: Operands, result: Shape) -> float:
         """Its templates have vectors along the columns, and pack each right side that varies."""
-        right, columns = operands[1], most(result[-1])
-        rows = most(result[-2] if len(right.shape) > 2 else prod(result[:-1]))
+        right, (rows, columns) = operands[1], _one_product(operands, result)
         if right.constant:
             return 0.7 if columns <= _FEW // 4 else 1.2
         is_streamed = most(right.touched_bytes) > _CACHED_BYTES and rows <= 4 * _FEW
@@ -87,9 +91,8 @@ class Matmul(Family):
 
     def gpu_gain(self, operands: Operands, extras: Operands, output: Operand) -> float:
         """A program has no pipeline of copies and no wgmma, but its tiles have any size."""
-        right, result = operands[1], output.shape
-        rows = most(result[-2] if len(right.shape) > 2 else prod(result[:-1]))
-        return 0.7 if max(rows, most(result[-1])) <= _FEW and not right.constant else 8
+        is_tiny = max(_one_product(operands, output.shape)) <= _FEW
+        return 0.7 if is_tiny and not operands[1].constant else 8
 
     def sizes(self, operands: Operands, result: Shape) -> list[int]:
         """The rows count as one size, however many axes they have."""
