@@ -67,8 +67,6 @@ class Model:
     decoder: Decoder | None = None
     stored_as: Callable[[Quantization], list[Model]] | None = None
     """Imports it again with rounded weights, if its frontend can do that without a copy of them."""
-    held_back: Mapping[str, Array] | None = None
-    """The user's values of some inputs, on which to report what a lower precision costs."""
 
     def at(self, sizes: Mapping[str, int]) -> Model:
         """Return it at other sizes within its ranges."""

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from tvm import tirx
 
-from fusetune.core.words import BLOCK, GROUP, INT4_ZERO, Form
+from fusetune.core.words import BLOCK, GROUP, INT4_ZERO, SPAN, Form
 from fusetune.tir.statements import Expr, Index
 from fusetune.tir.vectors import converted, lanes_of, splat
 
@@ -40,11 +40,23 @@ def field(form: Form, word: Expr, number: Index) -> Expr:
     if form.bits == 32:
         return word
     bits, lowest = bits_as(word, "uint32"), number % 2 * 16 + number // 2 * form.bits
-    if not form.peak:
+    if form.bits == 16:
         return bits_as(bits << like(16 - lowest, bits) & like(0xFFFF0000, bits), "float32")
-    if not form.has_groups:
+    if form.bits == 8:
         return converted(_signed_byte(word, lowest), "float32")
-    return converted(bits >> like(lowest, bits) & like(15, bits), "float32") - float(INT4_ZERO)
+    level = converted(bits >> like(lowest, bits) & like(15, bits), "float32")
+    return level if form.has_spans else level - float(INT4_ZERO)
+
+
+def span_word(form: Form, block: Index, depth: Index) -> Index:
+    """Return where the scale is for the weight at some `depth` within a block."""
+    return block_start(form, block) + depth // SPAN
+
+
+def in_span(level: Expr, scale: Expr) -> Expr:
+    """Return the weight that a `field` of uint4 stands for."""
+    bits = bits_as(scale, "uint32")
+    return (level - converted(bits & like(15, bits), "float32")) * scale
 
 
 def block_start(form: Form, block: Index) -> Index:
@@ -53,13 +65,15 @@ def block_start(form: Form, block: Index) -> Index:
 
 def word_of(form: Form, block: Index, depth: Index) -> Index:
     """Return where the weight at some `depth` within a block is."""
-    return block_start(form, block) + int(form.has_groups) + depth // form.per_word
+    return block_start(form, block) + form.header_words + depth // form.per_word
 
 
 def weight_at(form: Form, read: Callable[[Index], Expr], depth: Index) -> Expr:
     """Return one weight of the column whose words are so `read`."""
     block, within = depth // BLOCK, depth % BLOCK
     value = field(form, read(word_of(form, block, within)), within % form.per_word)
+    if form.has_spans:
+        return in_span(value, read(span_word(form, block, within)))
     if not form.peak:
         return value
     if not form.has_groups:

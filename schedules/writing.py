@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
+from fusetune.core.operand import Operand
 from fusetune.core.view import View
 from fusetune.core.workload import Step, Workload
 from fusetune.tir.statements import parameter
@@ -26,6 +27,10 @@ class Writing(Generic[T]):
     tensor: ClassVar[type[Any]]
 
     @classmethod
+    def _declare(cls, operand: Operand, view: View, *details: int) -> Any:
+        return cls.tensor(parameter(operand.size, operand.dtype), view, *details)
+
+    @classmethod
     def declare(cls, workload: Workload, arrange: Callable[[View], View], *details: int) -> Self:
         """Declare the extras and the outputs as the function's next arguments.
 
@@ -33,7 +38,7 @@ class Writing(Generic[T]):
         the further fields of each tensor: on a CPU, its grain.
         """
         extras, outputs = (
-            tuple(cls.tensor(parameter(o.size, o.dtype), arrange(o.view), *details) for o in side)
+            tuple(cls._declare(o, arrange(o.view), *details) for o in side)
             for side in (workload.extras, workload.outputs)
         )
         return cls(extras, outputs, workload.epilogue, workload.pairs)

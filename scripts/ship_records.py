@@ -25,6 +25,7 @@ def main() -> None:
     add = parser.add_argument
     add("models", nargs="*", default=builtin.NAMES, metavar="MODEL", help="default: all built-in")
     add("--target", default="cpu", help="default: cpu")
+    add("--precision", default="fp32", help="default: fp32")
     add("--threads", nargs="+", type=int, default=[1, 2], metavar="N", help="default: 1 2")
     add("--budget", default="35s", help="for each model and thread count (default: 35s)")
     options = parser.parse_args()
@@ -35,6 +36,7 @@ def main() -> None:
                 fusetune.tune(
                     model,
                     target=options.target,
+                    precision=options.precision,
                     threads=threads,
                     budget=options.budget,
                     log=log,

@@ -45,6 +45,19 @@ class Product:
             x, self.expected = x.transpose(last).copy(), self.expected.transpose(last)
         self.x, self.model = x, parsed(line, {"x": x}, {"w": w, "zero": zero})
 
+    @classmethod
+    def channels_last(cls, x, w, zero):
+        """Return a padded convolution of just these values."""
+        own = cls.__new__(cls)
+        own._geometry = [1, 1], [1, 1], [1] * 4, 1
+        centred = torch.tensor(x.astype(np.int64) - zero).movedim(-1, 1)
+        own.expected = own._by_taps(centred, torch.tensor(w).long()).movedim(1, -1).numpy()
+        lines = """image = Transpose<perm = [0, 3, 1, 2]>(x)
+            y = ConvInteger<pads = [1, 1, 1, 1]>(image, w, zero)
+            Y = Transpose<perm = [0, 2, 3, 1]>(y)"""
+        own.x, own.model = x, parsed(lines, {"x": x}, {"w": w, "zero": zero})
+        return own
+
     @staticmethod
     def _convolution(kind, pick):
         rank = pick(1, 2, 2, 2, 3)

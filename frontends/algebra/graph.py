@@ -11,6 +11,7 @@ import tvm
 from tvm import relax, te, tirx
 
 from fusetune.core.arrays import CODES, Array, stored_dtype
+from fusetune.core.precision import Precision
 from fusetune.core.provenance import Provenance
 from fusetune.core.region import Region, are_fixed, current
 from fusetune.core.signature import Check, TensorSpec
@@ -61,6 +62,8 @@ class Traced:
     branches: tuple[Branch, ...] = ()
     region: Region = field(default_factory=current)
     """That in which all this holds. Its formulas are in the shapes, the inputs and the checks."""
+    weightless: Precision | None = None
+    """That of its products of two computed tensors, if its layers have different ones."""
 
     @property
     def outputs(self) -> int:

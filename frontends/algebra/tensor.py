@@ -15,6 +15,7 @@ import tvm
 from tvm import relax
 
 from fusetune.core.arrays import DTYPES, Array, as_stored
+from fusetune.core.matrix import Matrix
 from fusetune.core.provenance import Provenance, joined_names
 from fusetune.core.quantization import Quantized
 from fusetune.core.region import Whole, are_fixed, current
@@ -73,6 +74,8 @@ class Tensor:
     is_weight = False
     names: tuple[str, ...] = ()
     quantized: Quantized | None = None
+    matrix: Matrix | None = None
+    """Its packed form, if the source holds it in one."""
 
     def __init__(self, value: Any) -> None:
         """Take a Relax value, or anything that NumPy makes an array of."""
@@ -105,7 +108,7 @@ class Tensor:
         # relax.const would narrow a 64-bit array to 32 bits.
         constant = relax.const(tvm.runtime.tensor(as_stored(np.asarray(self.array, order="C"))))
         if self.names or self.quantized or self.is_weight:
-            own = Provenance(self.names, self.quantized, is_weight=self.is_weight)
+            own = Provenance(self.names, self.quantized, self.matrix, self.is_weight)
             CURRENT.get().provenance[constant] = own
         return constant
 

@@ -6,20 +6,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 Matrix = NDArray[np.float64]
+Transforms = tuple[Matrix, Matrix, Matrix]
 
 # Small points that come in pairs of opposite sign keep rounding errors low.
-_POINTS = (0.0, 1.0, -1.0, 2.0, -2.0, 0.5, -0.5)
+POINTS = (0.0, 1.0, -1.0, 2.0, -2.0, 0.5, -0.5)
 
 
 @cache
-def transforms(outputs: int, taps: int) -> tuple[Matrix, Matrix, Matrix]:
+def transforms(outputs: int, taps: int, among: tuple[float, ...] = POINTS) -> Transforms:
     """Return (input, filter, output) such that correlating d with g gives O @ ((F @ g) * (I @ d)).
 
     Correlation is the transpose of polynomial multiplication, which is done by evaluating both
     factors at some points and at infinity, and interpolating the products.
     """
     size = outputs + taps - 1
-    points = np.array(_POINTS[: size - 1])
+    points = np.array(among[: size - 1])
 
     def evaluate(degree: int) -> Matrix:
         return np.vstack([np.vander(points, degree, increasing=True), np.eye(degree)[-1]])

@@ -14,6 +14,7 @@ from fusetune.core.device import Cpu
 from fusetune.core.families.integer import IntegerProduct
 from fusetune.core.workload import Workload
 from fusetune.schedules.cpu import loops
+from fusetune.schedules.words import bits_as
 from fusetune.tir.statements import Expr
 from fusetune.tir.vectors import converted, lanes_of, splat
 
@@ -57,6 +58,11 @@ def _intrinsic(name: str, dtype: str, lanes: int, *operands: Expr) -> Expr:
     return tirx.call_llvm_pure_intrin(f"{dtype}x{lanes}", f"llvm.{name}", *operands)
 
 
+def _wrapped(sums: Expr, terms: Expr) -> Expr:
+    """Add modulo 2³². LLVM takes a sum of signed integers never to overflow."""
+    return bits_as(bits_as(sums, "uint32") + bits_as(terms, "uint32"), "int32")
+
+
 def _vnni(sums: Expr, left: Expr, weights: Expr) -> Expr:
     lanes = lanes_of(sums)
     return _intrinsic(f"x86.avx512.vpdpbusd.{32 * lanes}", "int32", lanes, sums, left, weights)
@@ -68,7 +74,7 @@ def _neon_dot(sums: Expr, left: Expr, weights: Expr) -> Expr:
 
 def _x86_pairs(sums: Expr, left: Expr, weights: Expr) -> Expr:
     lanes, wide = lanes_of(sums), converted(weights, "int16")
-    return sums + _intrinsic(f"x86.{_PAIRS_OF_WORDS[lanes]}", "int32", lanes, left, wide)
+    return _wrapped(sums, _intrinsic(f"x86.{_PAIRS_OF_WORDS[lanes]}", "int32", lanes, left, wide))
 
 
 def _x86_saturating(sums: Expr, left: Expr, weights: Expr) -> Expr:
@@ -80,11 +86,13 @@ def _x86_saturating(sums: Expr, left: Expr, weights: Expr) -> Expr:
 
 def _plain_pairs(sums: Expr, left: Expr, weights: Expr) -> Expr:
     products = loops.keep(converted(left, "int32") * converted(weights, "int32"))
-    return sums + (loops.every_other(products, 0) + loops.every_other(products, 1))
+    return _wrapped(sums, loops.every_other(products, 0) + loops.every_other(products, 1))
 
 
 def pairs_of_int16(device: Cpu) -> Dot:
     """With VNNI, LLVM makes one instruction of the product and the sum."""
+    if device.is_x86 and device.has_dot_products:
+        return Dot(0, "int16", 2, _x86_pairs)
     if device.is_x86:
         return Dot(0, "int16", 2, _x86_pairs, slowdown=1.3, spare=1)
     return Dot(0, "int16", 2, _plain_pairs, slowdown=3, spare=3)

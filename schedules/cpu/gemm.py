@@ -56,6 +56,8 @@ _PREFETCHED, _SCATTERED = 0.6, 2
 """What writing a byte of the output costs, where it was asked for early or lies in strips."""
 _EXPOSED = 0.3
 """The share of the traffic from L3 that the arithmetic does not hide."""
+_CROSSING_BYTES_PER_CYCLE, _UNCHANGED = 10, 0.1
+"""From one core's cache to another's. A further copy of weights costs only that share as much."""
 _STREAMS_GAIN = 0.25
 """Reading n streams at once is taken to be n to this power times as fast."""
 
@@ -63,13 +65,15 @@ _STREAMS_GAIN = 0.25
 @dataclass(frozen=True)
 class Arithmetic:
     """One step of the depth adds `products` to each of the `sums`. It takes `slowdown` times as
-    long as a multiply-add of floats, and `spare` more registers.
+    long as a multiply-add of floats, and `spare` more registers. For each column, it reads so many
+    `elements` of the panel.
     """
 
     sums: str = "float32"
     products: int = 1
     slowdown: float = 1
     spare: int = 0
+    elements: int = 1
 
 
 class Gemm(Template[Cpu]):
@@ -176,6 +180,11 @@ class Gemm(Template[Cpu]):
         streaming = right_bytes * min(knobs["blocks"], device.threads) / costs.DRAM_BYTES_PER_CYCLE
         streaming /= knobs["unroll"] ** _STREAMS_GAIN if knobs["spread"] and tiles == 1 else 1
         cycles = max(arithmetic, streaming) + _EXPOSED * traffic / costs.L3_BYTES_PER_CYCLE
+        # Threads that share a block's rows pass them between their cores, before and after.
+        sharing = max(device.threads / (batch * knobs["blocks"]) - 1, 0)
+        copies = min(knobs["blocks"], device.threads) - 1
+        crossing = sharing * (left_bytes + output_bytes) + _UNCHANGED * copies * right_bytes
+        cycles += crossing / _CROSSING_BYTES_PER_CYCLE
         return Estimate(
             costs.seconds(batch * cycles * balance, device),
             {
@@ -220,7 +229,7 @@ class Gemm(Template[Cpu]):
     def packed_size(self, knobs: Knobs) -> int:
         batch, _, depth, columns = self.size
         width = knobs["vectors"] * self.device.lanes
-        return batch * ceil_div(columns, width) * depth * width * self.arithmetic.products
+        return batch * ceil_div(columns, width) * depth * width * self.arithmetic.elements
 
     def launches(self, knobs: Knobs) -> list[Launch]:
         batches, _, _, columns = self.size
@@ -252,9 +261,13 @@ class Gemm(Template[Cpu]):
                         last = row + size - size % lanes
                         loops.store(packed, last, loops.splat(0.0, lanes), lanes)
                     for start, count in loops.tiles(size, lanes):
-                        values = source.load([batch, k, panel * width + start], count)
+                        values = self._right_step(source, [batch, k, panel * width + start], count)
                         loops.store(packed, row + start, values, count)
         return packed
+
+    def _right_step(self, right: Tensor, at: Sequence[Index], count: int) -> Expr:
+        """Return what a panel holds at a (batch, step of the depth, column)."""
+        return right.load(at, count)
 
     def _rows_wrap(self, height: int) -> bool:
         """Tell whether a tile can straddle two runs of rows, such as two lines of an image."""
@@ -301,7 +314,7 @@ class Gemm(Template[Cpu]):
         height, blocks, chunks = knobs["rows"], self._blocks(knobs), knobs["chunks"]
         width = knobs["vectors"] * lanes
         panels, tiles = ceil_div(columns, width), blocks.tiles
-        turned, line = writer.turned(lanes, in_runs=True), width * self.arithmetic.products
+        turned, line = writer.turned(lanes, in_runs=True), width * self.arithmetic.elements
         new_tile = new_tile or (lambda rows, vectors, _: rt.RegisterTile(rows, vectors, lanes))
         # Sums are kept until this chunk, and so always if they are to be turned.
         last_chunk, is_rounded = chunks if turned else chunks - 1, self.arithmetic.sums == "float32"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import prod
 
 from fusetune.core.view import View
@@ -51,7 +52,7 @@ def emit_copy(source: Tensor, padding: Padding, lanes: int) -> Tensor:
         if transposes:
             with when(loops.within(own, source.view.shape[:-2])):
                 start = let(source.view.locate([*own, 0, 0]))
-                row = Tensor(source.buffer, View(source.view.axes[-2:], start))
+                row = replace(source, view=View(source.view.axes[-2:], start))
                 for channel, count in loops.tiles(channels, lanes):
                     for column, value in columns(row, channel, count, lanes):
                         target.store([*line, column + before[-1], channel], value, count)

@@ -14,8 +14,12 @@ from dataclasses import dataclass
 from tvm import tirx
 from tvm.tirx.script import builder as tir
 
+from fusetune.core.arrays import stored_dtype
+from fusetune.core.operand import Operand
+from fusetune.core.precision import BRAIN_FLOAT
 from fusetune.core.size import Size, gcd, live
 from fusetune.core.view import View
+from fusetune.schedules.cpu.bfloat16 import narrowed, widened
 from fusetune.tir.statements import (
     Buffer,
     Expr,
@@ -24,6 +28,7 @@ from fusetune.tir.statements import (
     branches,
     integer,
     let,
+    parameter,
     registers,
     serial,
 )
@@ -145,7 +150,7 @@ def within(indices: Sequence[Index], shape: Sequence[int]) -> Expr:
     return tirx.all(*(tirx.And(index >= 0, index < live(length)) for index, length in pairs))
 
 
-def either(condition: Expr, value: Expr, fallback: float, lanes: int) -> Expr:
+def either(condition: Expr, value: Expr, fallback: Expr | float, lanes: int) -> Expr:
     """Choose by a branch, so that `value` may be a load that is valid only under `condition`."""
     return tirx.if_then_else(condition, value, splat(fallback, lanes))
 
@@ -239,7 +244,7 @@ class Tensor:
             return splat(self.load(indices), lanes)
         if grains := self._grains(indices, lanes):
             return joined([self.load(at, self.grain) for _, at in grains])
-        return read(self.buffer, self._positions(indices, lanes))
+        return self._loaded(read(self.buffer, self._positions(indices, lanes)))
 
     def store(self, indices: Sequence[Index], value: Expr, lanes: int = 1) -> None:
         if grains := self._grains(indices, lanes):
@@ -247,5 +252,26 @@ class Tensor:
             for start, at in grains:
                 self.store(at, part(value, start, self.grain), self.grain)
             return
-        stored = converted(value, str(self.buffer.ty.dtype))
-        tir.buffer_store(self.buffer, stored, [self._positions(indices, lanes)])
+        tir.buffer_store(self.buffer, self._stored(value), [self._positions(indices, lanes)])
+
+    def _loaded(self, stored: Expr) -> Expr:
+        return stored
+
+    def _stored(self, value: Expr) -> Expr:
+        return converted(value, str(self.buffer.ty.dtype))
+
+
+class _Narrow(Tensor):
+    """It holds bfloat16, and gives and takes float32."""
+
+    def _loaded(self, stored: Expr) -> Expr:
+        return widened(stored)
+
+    def _stored(self, value: Expr) -> Expr:
+        return narrowed(converted(value, "float32"))
+
+
+def declare(operand: Operand, view: View, grain: int = 1) -> Tensor:
+    """Declare the function's next argument."""
+    kind = _Narrow if operand.dtype == BRAIN_FLOAT.dtype else Tensor
+    return kind(parameter(operand.size, stored_dtype(operand.dtype)), view, grain)

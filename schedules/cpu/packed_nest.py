@@ -7,10 +7,11 @@ were rounded to int16: that takes half the instructions of float32, and loses ab
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 from tvm import tirx
 from tvm.tirx import PrimFunc
 
@@ -26,7 +27,7 @@ from fusetune.schedules.cpu.writer import Writer
 from fusetune.schedules.long_sums import PRODUCT_CHAIN
 from fusetune.schedules.packed import PackedProduct, as_rows
 from fusetune.schedules.template import Estimate, Knobs, Launch, Template
-from fusetune.schedules.words import bits_as, field, like
+from fusetune.schedules.words import bits_as, field, in_span, like, span_word, word_of
 from fusetune.tir.statements import (
     Buffer,
     Expr,
@@ -42,7 +43,7 @@ from fusetune.tir.statements import (
 )
 from fusetune.tir.vectors import converted
 
-UNPACKING = {"float32": 0, "bf16": 1, "int8": 1.5, "int4": 2.5}
+UNPACKING = {"float32": 0, "bf16": 1, "int8": 1.5, "int4": 2.5, "uint4": 5}
 """Instructions for each vector of weights."""
 _STAGING_CYCLES = 5
 
@@ -85,9 +86,13 @@ class PackedNest(Template[Cpu]):
         return self.product.form.peak > 0
 
     @property
+    def _left_dtype(self) -> str:
+        return "int16" if self._is_integer else "float32"
+
+    @property
     def _step(self) -> int:
         """The depth that one instruction takes."""
-        return 1 + self._is_integer
+        return 4 // np.dtype(self._left_dtype).itemsize
 
     @property
     def _across(self) -> int:
@@ -155,7 +160,9 @@ class PackedNest(Template[Cpu]):
             with parallel(knobs["parts"], blocks) as (part, block):
                 first, end = loops.share(block, blocks, ceil_div(product.rows, height))
                 offsets = self.needs_offsets and product.form.has_groups
-                rows = StagedRows(product, longest * height, chunks, lanes, offsets=offsets)
+                rows = StagedRows(
+                    product, (longest * height, chunks), lanes, self._left_dtype, offsets
+                )
                 dtype = "float64" if chunks > PRODUCT_CHAIN else "float32"
                 kept = loops.workspace((longest if chunks > 1 else 1) * height * width, dtype)
                 with serial((end - first) * height) as row:
@@ -188,11 +195,16 @@ class PackedNest(Template[Cpu]):
         at = self.product.position(panels[number], word) + part * self.device.lanes
         return loops.load(strip.words, at, self.device.lanes)
 
-    def _unpacked(self, word: Expr) -> list[Expr]:
-        """Return its weights: float32, or pairs of int16, in which an int4 is still plus 8."""
+    def _unpacked(self, load: Callable[[Index], Expr], block: Index, depth: Index) -> list[Expr]:
+        """Return the weights of the word at some `depth` in a block: float32, or pairs of int16, in
+        which an int4 is still plus 8.
+        """
         form = self.product.form
+        word = load(word_of(form, block, depth))
         if not self._is_integer:
-            return [field(form, word, number) for number in range(form.per_word)]
+            fields = [field(form, word, number) for number in range(form.per_word)]
+            scale = load(span_word(form, block, depth)) if form.has_spans else None
+            return fields if scale is None else [in_span(each, scale) for each in fields]
         if not form.has_groups:
             halves = bits_as(word, "int16")
             return [each >> like(8, halves) for each in (halves << like(8, halves), halves)]

@@ -152,6 +152,7 @@ class RegisterTile:
         ahead: Lookahead | None,
         spread: bool = False,
         longest: int | None = None,
+        after_run: Callable[[Index], None] = lambda offset: None,
     ) -> None:
         """Add the products of rows of `left`, each walked along `depth`, with a packed panel.
 
@@ -160,6 +161,7 @@ class RegisterTile:
         Where memory sets the pace, `spread` takes the unrolled steps from far apart instead: the
         hardware fetches several streams faster than one, and faster than it does when asked to.
         A depth that is an expression of TIR needs the `longest` that it may be.
+        `after_run` follows each walk along the depth's innermost factor, and is told its offset.
         """
         length = axis_length(depth)
         *outer, (inner, stride) = depth or ((1, 0),)
@@ -189,6 +191,7 @@ class RegisterTile:
                     self._multiply_add(
                         scalars, panel, panel_start + (first + k * gap) * panel_width
                     )
+            after_run(offset)
 
     def _read(self, left: Buffer, position: Index) -> Expr:
         return loops.load(left, position)
@@ -198,9 +201,10 @@ class RegisterTile:
             repeated = let(loops.splat(scalar, self.lanes))
             with unrolled(self.vectors) as vector:
                 weights = loops.load(panel, start + vector * self.lanes, self.lanes)
-                self.put(
-                    row, vector, repeated * converted(weights, "float32") + self.get(row, vector)
-                )
+                self.put(row, vector, self._added(self.get(row, vector), repeated, weights))
+
+    def _added(self, sums: Expr, left: Expr, weights: Expr) -> Expr:
+        return left * converted(weights, "float32") + sums
 
 
 def rows_up_to(count: Index, height: int) -> list[Index]:

@@ -1,6 +1,7 @@
 """Transposing in registers, which takes a few instructions a vector and not one an element."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from tvm import tirx
 
@@ -39,7 +40,7 @@ class Square:
 
 def turned(source: Tensor, lanes: int) -> Tensor | None:
     """Return a matrix with its axes swapped, if only then its vectors are plain."""
-    swapped = Tensor(source.buffer, source.view.permute([1, 0]), lanes)
+    swapped = replace(source, view=source.view.permute([1, 0]), grain=lanes)
     is_long = isinstance(length := source.view.shape[0], int) and 2 * length >= lanes
     return (
         swapped if is_long and swapped.has_plain_vectors and not source.has_plain_vectors else None

@@ -15,6 +15,7 @@ from tvm import tirx
 
 from fusetune.core.words import BLOCK, GROUP, INT4_ZERO
 from fusetune.schedules.cpu import loops
+from fusetune.schedules.cpu.bfloat16 import narrowed
 from fusetune.schedules.cpu.long_sums import in_registers
 from fusetune.schedules.cpu.loops import LINE, Tensor
 from fusetune.schedules.cpu.writer import FUNCTIONS
@@ -32,19 +33,26 @@ _LEAST_SCALE = float(np.finfo(np.float32).tiny)
 
 
 class StagedRows:
-    """With `offsets`, it also holds for each group what undoes the 8 that is added to an int4."""
+    """`shape` counts the rows and their chunks. A `dtype` of uint16 holds bfloat16.
+
+    With `offsets`, it also holds for each group what undoes the 8 that is added to an int4.
+    """
 
     def __init__(
-        self, product: PackedProduct, rows: Index, chunks: int, lanes: int, *, offsets: bool
+        self,
+        product: PackedProduct,
+        shape: tuple[Index, int],
+        lanes: int,
+        dtype: str,
+        offsets: bool,
     ) -> None:
+        (rows, chunks), self._is_wide = shape, dtype == "float32"
         self._product, self._chunks, self._lanes = product, chunks, lanes
         self._length, self._is_integer = product.blocks * BLOCK, product.form.peak > 0
         # An odd number of cache lines from row to row reaches every set of the cache.
-        self._pitch = self._length + LINE * (1 + self._is_integer)
-        self._values = loops.workspace(
-            rows * self._pitch, "int16" if self._is_integer else "float32"
-        )
-        self._floats = loops.workspace(self._length) if self._is_integer else self._values
+        self._pitch = self._length + LINE * (2 - self._is_wide)
+        self._values = loops.workspace(rows * self._pitch, dtype)
+        self._floats = self._values if self._is_wide else loops.workspace(self._length)
         self._scales = loops.workspace(rows * chunks) if self._is_integer else None
         self._offsets = loops.workspace(rows * self._length // GROUP, "int32") if offsets else None
 
@@ -52,9 +60,9 @@ class StagedRows:
         return loops.share(chunk, self._chunks, self._product.blocks)
 
     def read(self, row: Index, depth: Index) -> Expr:
-        """Return a vector that repeats one float, or a pair of int16."""
+        """Return a vector that repeats one float, or a pair of 16 bits."""
         at = row * self._pitch + depth
-        if not self._is_integer:
+        if self._is_wide:
             return loops.splat(loops.load(self._values, at), self._lanes)
         return loops.splat(bits_as(loops.load(self._values, at, 2), "int32"), self._lanes)
 
@@ -67,7 +75,7 @@ class StagedRows:
 
     def fill(self, row: Index, left: Tensor, source_row: Index, norm: Sequence[Tensor]) -> None:
         """`norm` has the gain and any shift."""
-        depth, start = self._product.depth, 0 if self._is_integer else let(row * self._pitch)
+        depth, start = self._product.depth, let(row * self._pitch) if self._is_wide else 0
         for at, count in loops.tiles(depth, self._lanes):
             loops.store(self._floats, start + at, left.load([source_row, at], count), count)
         for at, count in loops.tiles(self._length - depth, self._lanes):
@@ -77,6 +85,10 @@ class StagedRows:
         if self._is_integer:
             with serial(self._chunks) as chunk:
                 self._round(row, chunk)
+        elif not self._is_wide:
+            for at, count in loops.tiles(self._length, self._lanes):
+                rounded = narrowed(loops.load(self._floats, at, count))
+                loops.store(self._values, row * self._pitch + at, rounded, count)
 
     def _normalise(self, start: Index, weights: Sequence[Tensor]) -> None:
         depth, floats = self._product.depth, self._floats

@@ -18,16 +18,14 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from itertools import product
 from math import inf, nan
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from tvm import tirx
 
 from fusetune.schedules.cpu import loops
-from fusetune.schedules.cpu.cook_toom import transforms
+from fusetune.schedules.cpu.loops import Tensor
 from fusetune.schedules.cpu.register_tile import RegisterTile
-from fusetune.schedules.cpu.winograd_patches import Patch, Plan, combine
+from fusetune.schedules.cpu.winograd_patches import Patch, Plan, Write, combine
 from fusetune.tir.statements import (
     Buffer,
     Expr,
@@ -42,27 +40,19 @@ from fusetune.tir.statements import (
 )
 from fusetune.tir.vectors import lanes_of
 
-Write = Callable[[Index, Index, Index, Expr], None]
-"""Writes a vector at an output's (y, x) in the patch, and at a first filter in the panel."""
+Filters = Callable[[Index, Index, Index, Index], Expr]
+"""Reads a vector of transformed filters in floats, at a panel, point, channel and first filter."""
 
 _LEAST_SHARE = {2: 0.0, 3: 2.0**-12, 4: 2.0**-10, 5: 2.0**-10, 6: 2.0**-10}
 """For each m. With this share, a window's error stays under about 1e-3 of its usual output. F(2×2)
 never mixes windows, and only turns an infinity into NaN. A ResNet's least shares are about 2⁻⁵."""
 _FAINT = 1e-30
 """An energy near which squares underflow. Nothing this quiet counts as loud."""
-_LEAST_GAIN = 1e-12
-"""Above zero, so that an infinity stays one in a channel that the filters ignore."""
 
 _ROW = 8
 """A set of a patch's outputs is 64 bits, with so many for each row."""
 _BY_TRANSFORM, _REST, _DIRECT = _SETS = range(3)
 """The direct outputs are those of the rest whose windows are not all zero."""
-
-
-def gains_of(taps: NDArray[Any]) -> NDArray[Any]:
-    """Return each channel's weight in an energy, for filters as [bundle, tap, channel, filter]."""
-    gains = np.nan_to_num(np.einsum("btcf,btcf->bc", taps, taps, dtype=float)).ravel()
-    return np.asarray(np.maximum(gains / (gains.max() or 1), _LEAST_GAIN), np.float32)
 
 
 def _has(outputs: Expr, y: Index, x: Index) -> Expr:
@@ -74,17 +64,17 @@ def _lowest_bits(count: Index) -> Expr:
 
 
 class UnevenPatches:
-    """The marks of one block's patches. `extents` are those of the output."""
+    """The marks of one block's patches. `gains` has each channel's weight in an energy."""
 
-    def __init__(self, plan: Plan, weights: Buffer, extents: Sequence[int], lanes: int) -> None:
-        self._plan, self._weights, self._extents, self._lanes = plan, weights, extents, lanes
+    def __init__(self, plan: Plan, gains: Tensor, filters: Filters, lanes: int) -> None:
+        self._plan, self._gains, self._filters, self._lanes = plan, gains, filters, lanes
         self._marks = loops.workspace(plan.block_patches * len(_SETS), "int64")
         self._pixels = loops.workspace(plan.points * plan.depth)
 
     def add_energy(self, energy: Buffer, values: Sequence[Expr], channel: Index) -> None:
         """Add that of some pixels' vectors of channels, lane by lane."""
         lanes, squares = lanes_of(values[0]), reduce(operator.add, (x * x for x in values))
-        gains = loops.load(self._weights, self._plan.transformed_size + channel, lanes)
+        gains = self._gains.load([channel], lanes)
         loops.store(energy, 0, squares * gains + loops.load(energy, 0, lanes), lanes)
 
     def judge(self, patch: Patch, slot: Index, energy: Buffer) -> None:
@@ -128,7 +118,7 @@ class UnevenPatches:
         return let(loops.load(self._marks, slot * len(_SETS) + number))
 
     def _existing(self, patch: Patch) -> Expr:
-        pairs = zip(self._extents, patch.origin, strict=True)
+        pairs = zip(self._plan.extents, patch.origin, strict=True)
         rows, columns = (loops.smaller(extent - first, self._plan.m) for extent, first in pairs)
         each_row = integer(sum(1 << y * _ROW for y in range(self._plan.m)))
         return let(_lowest_bits(columns) * each_row & _lowest_bits(rows * _ROW))
@@ -213,11 +203,10 @@ class UnevenPatches:
     def _taps(self, panel: Index, channel: Index, start: Index) -> dict[tuple[int, int], Expr]:
         """Three of a filter's points on each axis determine it, so no second copy is stored."""
         plan, points = self._plan, [0, 1, self._plan.side - 1]
-        inverse = np.linalg.inv(transforms(plan.m, 3)[1][points]).round(12).astype(np.float64)
+        inverse = np.linalg.inv(plan.matrices[1][points]).round(12).astype(np.float64)
 
         def read(y: int, x: int) -> Expr:
-            row = (panel * plan.points + y * plan.side + x) * plan.depth + channel
-            return loops.load(self._weights, row * plan.width + start, self._lanes)
+            return self._filters(panel, y * plan.side + x, channel, start)
 
         columns = [combine(inverse, [read(y, x) for y in points]) for x in points]
         rows = [combine(inverse, row) for row in zip(*columns, strict=True)]

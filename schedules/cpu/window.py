@@ -42,6 +42,8 @@ _MOST_UNROLLED_TAPS = 7
 
 _WRITE_CYCLES, _RUN_CYCLES = 1.5, 10
 """For each vector of results, and for finding a run's place and its taps."""
+_EXPOSED = 0.3
+"""The share of its traffic that the arithmetic does not hide."""
 _SPLIT_LOSS = 0.05
 """A task with only some of the channels uses only a part of each pixel's memory."""
 _MOST_SUMS = 5 / 8
@@ -128,6 +130,7 @@ class Window(Template[Cpu]):
         runs = pixels // length * ceil_div(length, run)
         balance = costs.imbalance(prod(self._tasks(knobs)), self.device.threads)
         cycles = runs * groups * (each + _WRITE_CYCLES * run * vectors + _RUN_CYCLES) * balance
+        cycles += _EXPOSED * self.workload.touched_bytes / costs.L2_BYTES_PER_CYCLE
         return Estimate(
             costs.seconds(cycles * (1 + _SPLIT_LOSS * knobs["split_channels"]), self.device),
             {
@@ -148,10 +151,8 @@ class Window(Template[Cpu]):
         workload, lanes = self.workload, self.lanes
 
         def body() -> None:
-            source, *weights = map(
-                parameter, self.operand_sizes(), (o.dtype for o in workload.operands)
-            )
-            image = Tensor(source, channels_last(workload.operands[0].view))
+            image = loops.declare(workload.operands[0], channels_last(workload.operands[0].view))
+            weights = self.declare_weights()
             writer = Writer.declare(workload, channels_last, lanes)
             with parallel(*self._tasks(knobs)) as (*line, part):
                 for run in self._runs(line, knobs["pixels"]):
@@ -164,8 +165,8 @@ class Window(Template[Cpu]):
 
         return define(body)
 
-    def operand_sizes(self) -> list[int]:
-        return [operand.size for operand in self.workload.operands]
+    def declare_weights(self) -> list[Buffer]:
+        return [parameter(each.size, each.dtype) for each in self.workload.operands[1:]]
 
     def _runs(self, line: Sequence[Index], pixels: int) -> Iterator[Run]:
         axis, length = self._axes[-1], self.workload.output.shape[-1]

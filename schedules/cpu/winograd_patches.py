@@ -7,10 +7,15 @@ from dataclasses import dataclass
 
 from fusetune.schedules.cpu import loops
 from fusetune.schedules.cpu import register_tile as rt
-from fusetune.schedules.cpu.cook_toom import Matrix
+from fusetune.schedules.cpu.cook_toom import Matrix, Transforms
 from fusetune.schedules.cpu.loops import LINE, Tensor
 from fusetune.schedules.windows import WindowAxis
+from fusetune.schedules.words import like
 from fusetune.tir.statements import Expr, Index, ceil_div, let, registers, serial, unravel
+from fusetune.tir.vectors import scalar_type
+
+Write = Callable[[Index, Index, Index, Expr], None]
+"""Writes a vector at an output's (y, x) in the patch, and at a first filter in the panel."""
 
 
 @dataclass(frozen=True)
@@ -19,6 +24,8 @@ class Plan:
 
     m: int
     side: int
+    extents: tuple[int, ...]
+    """The output's height and width."""
     grid: tuple[int, ...]
     patches: int
     bundles: int
@@ -32,6 +39,9 @@ class Plan:
     blocks: rt.Blocks
     groups: int
     unroll: int
+    matrices: Transforms
+    step: int
+    """The channels in a word of the transformed patches and filters."""
 
     @property
     def points(self) -> int:
@@ -54,7 +64,7 @@ class Plan:
     # points over the cache's sets.
     @property
     def input_plane(self) -> int:
-        return (ceil_div(self.block_patches * self.channels, LINE) | 1) * LINE
+        return (ceil_div(self.block_patches * self.channels // self.step, LINE) | 1) * LINE
 
     @property
     def product_plane(self) -> int:
@@ -62,8 +72,16 @@ class Plan:
 
     @property
     def transformed_size(self) -> int:
-        """The floats of all the panels."""
-        return self.panels * self.points * self.depth * self.width
+        """The words of all the panels."""
+        return self.panels * self.points * self.depth // self.step * self.width
+
+    def patch_word(self, point: Index, slot: Index, channel: Index) -> Index:
+        return point * self.input_plane + slot * (self.channels // self.step) + channel // self.step
+
+    def filter_word(self, panel: Index, point: Index, channel: Index) -> Index:
+        """Return where a panel's first filter has it."""
+        steps = self.depth // self.step
+        return ((panel * self.points + point) * steps + channel // self.step) * self.width
 
 
 @dataclass(frozen=True)
@@ -86,23 +104,23 @@ class Patch:
     def holds(self, pixel: Sequence[Index]) -> Expr:
         return loops.within(pixel, self.image.view.shape[-1 - len(pixel) : -1])
 
-    def read(self, pixel: Sequence[Index], channel: Index, lanes: int) -> Expr:
+    def read(self, pixel: Sequence[Index], channel: Index, lanes: int, outside: Expr = 0) -> Expr:
         if len(self.axes) == 3:
             tap, channel = unravel(channel, [self.axes[0].taps, self.image.view.shape[-1]])
             pixel = [self.axes[0].point(self.number[1], tap), *pixel]
         value = self.image.load([self.number[0], *pixel, channel], lanes)
-        return let(loops.either(self.holds(pixel), value, 0, lanes))
+        return let(loops.either(self.holds(pixel), value, outside, lanes))
 
     def output(self, y: Index, x: Index) -> list[Index]:
         return [*self.number, self.origin[0] + y, self.origin[1] + x]
 
 
 def transform(
-    matrix: Matrix, column: Callable[[Index], Sequence[Expr]], lanes: int
+    matrix: Matrix, column: Callable[[Index], Sequence[Expr]], lanes: int, dtype: str = "float32"
 ) -> Iterator[tuple[Index, int, Expr]]:
     """Give each (row, column, value) of matrix @ block @ matrix.T, given the block by columns."""
     outputs, side = matrix.shape
-    halfway = registers(outputs * side * lanes)
+    halfway = registers(outputs * side * lanes, dtype)
     with serial(side) as x:
         for y, value in enumerate(combine(matrix, column(x))):
             loops.store(halfway, (y * side + x) * lanes, value, lanes)
@@ -118,8 +136,15 @@ def combine(matrix: Matrix, values: Sequence[Expr]) -> list[Expr]:
     for weights in matrix.tolist():
         terms = [(weight, value) for weight, value in zip(weights, values, strict=True) if weight]
         (weight, total), *rest = sorted(terms, key=lambda term: (term[0] != 1, term[0] != -1))
-        total = total * weight
+        total = _times(total, weight)
         for weight, value in rest:
-            total = total - value if weight == -1 else total + value * weight
+            total = total - value if weight == -1 else total + _times(value, weight)
         results.append(let(total))
     return results
+
+
+def _times(value: Expr, weight: float) -> Expr:
+    """Integers are unsigned here, and wrap around."""
+    if scalar_type(value) == "float32":
+        return value * weight
+    return value * like(round(weight) % 2**value.ty.dtype.bits, value)

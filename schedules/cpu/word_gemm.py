@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
-from math import prod
+from math import inf, prod
 
 from tvm import tirx
 
 from fusetune.core import families
+from fusetune.core.arrays import stored_dtype
 from fusetune.core.view import View, coalesce
 from fusetune.schedules import matrices
-from fusetune.schedules.cpu import loops
+from fusetune.schedules.cpu import costs, loops
 from fusetune.schedules.cpu.gemm import Gemm
 from fusetune.schedules.cpu.integer_tile import WORD
 from fusetune.schedules.cpu.loops import Tensor
 from fusetune.schedules.cpu.writer import Writer
-from fusetune.schedules.template import Knobs, Launch
+from fusetune.schedules.template import Estimate, Knobs, Launch
 from fusetune.schedules.windows import useful_taps, window_axes
 from fusetune.tir.statements import (
     Buffer,
@@ -34,6 +36,9 @@ from fusetune.tir.statements import (
 _FEW_CHANNELS = 4
 """A picture's colours are staged from a vector of each, not pixel by pixel."""
 
+_Copy = Callable[[Tensor, list[Index], Buffer, Index], None]
+"""Stages one line of a source, from some place in a buffer on."""
+
 
 class WordGemm(Gemm):
     """Gemm's nest, in which one step of the depth is a word: four bytes, or two of 16 bits.
@@ -42,6 +47,11 @@ class WordGemm(Gemm):
     in scratch: converted, channels last, and with a border that means zero. A run of neighbours
     that does not fill its last word is read past its end, where the weights are zeros.
     """
+
+    _spare_channels = 0
+    """Staged after each pixel's own."""
+    _staged_per_cycle = inf
+    """Elements that are read in vectors, converted and stored. Plain copies hardly count."""
 
     @property
     @abstractmethod
@@ -73,8 +83,8 @@ class WordGemm(Gemm):
     def _left_dtype(self) -> str:
         """Of the parts of the left operand's words."""
 
-    @abstractmethod
-    def _as_left(self, x: Expr) -> Expr: ...
+    def _as_left(self, x: Expr) -> Expr:
+        return x
 
     def _needed(self, first_row: Index, rows: int, zero: Expr) -> tuple[Index, Index] | None:
         """Return a tile's `needed`."""
@@ -84,7 +94,7 @@ class WordGemm(Gemm):
     def _is_staged(self) -> bool:
         channels = self._source.axes[-1]
         has_words = len(channels) == 1 and channels[0][1] == 1 and self._has_whole_words
-        is_typed = self.workload.operands[0].dtype == self._left_dtype
+        is_typed = stored_dtype(self.workload.operands[0].dtype) == self._left_dtype
         return not (has_words and is_typed) or any(map(any, self._padding))
 
     @property
@@ -95,7 +105,7 @@ class WordGemm(Gemm):
     def _image(self) -> View:
         if not self._is_staged:
             return self._source
-        borders = [*map(sum, self._padding), 0]
+        borders = [*map(sum, self._padding), self._spare_channels]
         return View.dense([n + more for n, more in zip(self._source.shape, borders, strict=True)])
 
     @cached_property
@@ -110,7 +120,16 @@ class WordGemm(Gemm):
     def launches(self, knobs: Knobs) -> list[Launch]:
         return [*[Launch(self._image.shape[:-2])] * self._is_staged, *super().launches(knobs)]
 
-    def _emit_staging(self, source: Tensor, zero: Expr) -> Buffer:
+    def estimate(self, knobs: Knobs) -> Estimate:
+        own = super().estimate(knobs)
+        if not self._is_staged or self._staged_per_cycle == inf:
+            return own
+        rate = self._staged_per_cycle if Tensor(None, self._source).has_plain_vectors else 1
+        staging = costs.seconds(prod(self._image.shape) / rate, self.device)
+        return replace(own, seconds=own.seconds + staging)
+
+    def _emit_staging(self, source: Tensor, zero: Expr, copy_line: _Copy | None = None) -> Buffer:
+        copy_line = copy_line or self._copy_line
         *lines, pixels, channels = self._image.shape
         *outer, (before, after) = self._padding
         staged = parameter(prod(self._image.shape) + WORD, self._left_dtype)
@@ -127,7 +146,7 @@ class WordGemm(Gemm):
             for is_inside in branches(loops.within(inner, source.view.shape[:-2])):
                 if is_inside:
                     fill(0, before)
-                    self._copy_line(source, inner, staged, start + before * channels)
+                    copy_line(source, inner, staged, start + before * channels)
                     fill(pixels - after, after)
                 else:
                     fill(0, pixels)
@@ -136,7 +155,7 @@ class WordGemm(Gemm):
     def _copy_line(self, source: Tensor, line: list[Index], staged: Buffer, start: Index) -> None:
         *_, pixels, channels = source.view.shape
         last, lanes = len(line) + 1, self.device.lanes
-        planes = Tensor(source.buffer, source.view.permute([*range(last - 1), last, last - 1]))
+        planes = replace(source, view=source.view.permute([*range(last - 1), last, last - 1]))
         if channels <= _FEW_CHANNELS and planes.has_plain_vectors:
             for pixel, count in loops.tiles(pixels, lanes):
                 colours = [planes.load([*line, each, pixel], count) for each in range(channels)]
@@ -150,7 +169,7 @@ class WordGemm(Gemm):
 
 
 class WordMatmul(WordGemm):
-    """Each row is a line of one pixel."""
+    """Each row is a line, with a pixel for each of a batch's matrices."""
 
     _padding = ((0, 0), (0, 0))
 
@@ -166,7 +185,7 @@ class WordMatmul(WordGemm):
         return self.right.shape[1]
 
     def _left_of(self, image: View) -> View:
-        return View(((), image.axes[0], coalesce([self._words])), image.offset)
+        return View((image.axes[1], image.axes[0], coalesce([self._words])), image.offset)
 
     @cached_property
     def right(self) -> View:

@@ -9,8 +9,10 @@ from math import gcd
 import numpy as np
 from tvm import tirx
 
+from fusetune.core.operand import Operand
 from fusetune.core.scalars import is_cheap_epilogue
 from fusetune.core.size import most
+from fusetune.core.view import View
 from fusetune.schedules.cpu import functions, loops
 from fusetune.schedules.cpu.loops import Tensor
 from fusetune.schedules.elementwise import Functions, Sides, apply_steps, apply_to_pairs
@@ -30,7 +32,9 @@ IN_SOFTMAX = replace(FUNCTIONS, exp=functions.FUNCTIONS["decay"])
 
 
 class Writer(Writing[Tensor]):
-    tensor = Tensor
+    @classmethod
+    def _declare(cls, operand: Operand, view: View, *details: int) -> Tensor:
+        return loops.declare(operand, view, *details)
 
     def turned(self, lanes: int, *, in_runs: bool = False) -> Writer | None:
         """Return the writer with its last two axes swapped, if only then its vectors are plain.
@@ -46,7 +50,7 @@ class Writer(Writing[Tensor]):
         run = gcd(*runs) if all(isinstance(each, int) for each in runs) else 0
         grain = run if in_runs and run > lanes and run % lanes else lanes
         extras, outputs = (
-            tuple(Tensor(each.buffer, each.view.permute(order), grain) for each in tensors)
+            tuple(replace(each, view=each.view.permute(order), grain=grain) for each in tensors)
             for tensors in (self.extras, self.outputs)
         )
         is_better = outputs[0].has_plain_vectors and not self.outputs[0].has_plain_vectors

@@ -16,10 +16,12 @@ from torch import nn
 
 import fusetune
 from fusetune import FusetuneError
+from fusetune.backends.targets import resolve_device
 from fusetune.core.matrix import Rounded
 from fusetune.core.state import State
 from fusetune.core.words import FORMS
 from fusetune.schedules.cpu.templates import cached_attention
+from fusetune.schedules.registry import TEMPLATES
 
 CONTEXT, PIECES = 70, [7, 1, 1, 33, 2, 1, 24, 1]
 slow, gpu = pytest.mark.slow, pytest.mark.gpu
@@ -215,3 +217,15 @@ def test_greedy_decoding_gives_the_64_tokens_of_transformers(name):
         while len(tokens) < 64:
             tokens.append(decoder(np.array([tokens[-1:]])).argmax())
         assert tokens == expected[0, length:].tolist()
+
+
+@pytest.mark.skipif(not resolve_device("cpu", 1).has_bfloat16, reason="it needs avx512_bf16")
+def test_a_prompt_is_multiplied_in_bfloat16(monkeypatch):
+    others = [each for each in TEMPLATES["cpu"] if each.name != "cpu.packed_gemm"]
+    monkeypatch.setitem(TEMPLATES, "cpu", others)
+    model, ids = language_model(), token_ids(CONTEXT)
+    module = fusetune.build(model, context=CONTEXT, precision="bf16", target="cpu")
+    assert "cpu.bf16_packed_gemm" in {each.template for each in module.variants[1].kernels}
+    logits, positions = fed_in_pieces(module.instance(), ids, PIECES)
+    expected = all_logits(model, ids)[positions]
+    assert 1e-4 < np.linalg.norm(logits - expected) / np.linalg.norm(expected) < 2e-2

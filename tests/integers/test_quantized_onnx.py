@@ -179,6 +179,22 @@ def test_matmul_n_bits(bits, has_zeros):
 
 
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(("bits", "block", "rows"), [(4, 32, 1), (4, 128, 40), (2, 64, 3)])
+def test_matmul_n_bits_keeps_five_bits_a_weight(bits, block, rows, target, tmp_path):
+    rng, x, blocks = np.random.default_rng(0), randn(rows, 1024), 1024 // block
+    weights = {
+        "w": rng.integers(0, 256, (2048, blocks, block * bits // 8)).astype(np.uint8),
+        "scales": randn(2048 * blocks),
+        "zeros": rng.integers(0, 256, 2048 * blocks * bits // 8).astype(np.uint8),
+    }
+    attributes = f"K = 1024, N = 2048, bits = {bits}, block_size = {block}"
+    model = parsed(f"Y = ms.MatMulNBits<{attributes}>(x, w, scales, zeros)", {"x": x}, weights)
+    module = fusetune.build(model, target=target, output=tmp_path / "module.so")
+    agrees(module, model, {"x": x}, 1e-5)
+    assert (tmp_path / "module.so").stat().st_size < 1024 * 2048 * 5 / 8 + 500_000
+
+
+@pytest.mark.parametrize("target", TARGETS)
 def test_scales_by_axis_and_by_block_round_as_onnx_runtime_does(target):
     # Quarters make ties, which must go to the even integer.
     x = np.float32(np.rint(randn(4, 6) * 40) / 4)

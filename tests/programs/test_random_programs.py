@@ -62,7 +62,8 @@ def check_a_random_program(seed, backend, tmp_path):
     ranged = Range("n", low, low + rng.choice([20, 70])) if seed % 3 == 0 else None
     program = RandomProgram(seed, rng.choice([3_000, 60_000, 400_000]), ranged)
     options = BuildOptions(program.model, dim=str(ranged) if ranged else ())
-    models, graphs, _ = import_and_fuse(make_request(options), backend, Reporter(False))
+    converted, graphs, _ = import_and_fuse(make_request(options), backend, Reporter(False))
+    models = converted.models
     choices = [any_schedule(task, rng) for task in make_tasks(graphs, backend.device)]
     module = make_module(models, graphs, backend, tmp_path, choices).open(backend)
 

@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 from cpu_kernels import run_on_cpu
 from cuda_kernels import run_on_gpu
-from integer_products import Product
+from integer_products import Product, extreme
 
 from fusetune.backends.cpu.backend import CpuBackend
 from fusetune.backends.registry import backend_for
 from fusetune.backends.targets import resolve_device
 from fusetune.core.device import GPU_ARCHITECTURES
+from fusetune.schedules.cpu.templates.integer_winograd import IntegerWinograd
 from fusetune.schedules.registry import templates_for
 from fusetune.system import driver, host
 
@@ -24,9 +25,9 @@ def pytest_generate_tests(metafunc):
 
 
 def random_schedules(call, device, rng, count):
-    (template,) = templates_for(call.workload, device, None)
-    space = list(template.space)
-    return [(template, space[pick]) for pick in rng.permutation(len(space))[:count]]
+    for template in templates_for(call.workload, device, None):
+        space = list(template.space)
+        yield from ((template, space[pick]) for pick in rng.permutation(len(space))[:count])
 
 
 def devices_here():
@@ -53,6 +54,30 @@ def test_cpu_schedules_are_exact(kind, seed, request):
             print(device, knobs, call.workload.key)
             output = run_on_cpu(template, knobs, call, buffers, compiled_for)
             np.testing.assert_array_equal(output.reshape(product.expected.shape), product.expected)
+
+
+@pytest.mark.parametrize(("m", "channels"), [(2, 10), (3, 300), (4, 34), (4, 226)])
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+def test_winograd_is_exact_up_to_its_largest_sums(m, channels, dtype):
+    rng, ends = np.random.default_rng(channels), np.iinfo(dtype)
+    x = extreme(rng, (1, 9, 14, channels), ends.min, ends.max).astype(dtype)
+    w = extreme(rng, (21, channels, 3, 3), -128, 127).astype(np.int8)
+    x[0, :4, :4], x[0, 4:, :4], w[0], w[1] = ends.min, ends.max, -128, 127
+    zero = np.array(rng.choice([ends.min, ends.max, ends.min + 77]), dtype)
+    product = Product.channels_last(x, w, zero)
+    call, buffers = product.kernel()
+    devices = list(devices_here())
+    for device, compiled_for in devices[:1] + devices[-1 - m % len(devices) :][:1]:
+        template = IntegerWinograd(call.workload, device)
+        knobs = rng.choice([each for each in template.space if each["m"] == m])
+        output = run_on_cpu(template, knobs, call, buffers, compiled_for)
+        np.testing.assert_array_equal(output.reshape(product.expected.shape), product.expected)
+
+
+def test_winograd_leaves_out_a_patch_whose_sums_might_not_fit():
+    x, w = np.ones((1, 8, 8, 228), np.uint8), np.ones((16, 228, 3, 3), np.int8)
+    workload = Product.channels_last(x, w, np.array(0, np.uint8)).kernel()[0].workload
+    assert IntegerWinograd(workload, resolve_device("cpu", 1)).space.choices["m"] == [2, 3]
 
 
 @pytest.mark.gpu

@@ -17,6 +17,7 @@ from fusetune.backends.registry import backend_for
 from fusetune.backends.targets import resolve_device
 from fusetune.core.arrays import aligned
 from fusetune.runtime.threads import use_threads
+from fusetune.schedules.cpu.templates.short_winograd import ShortWinograd
 from fusetune.schedules.cpu.templates.winograd import Winograd
 from fusetune.schedules.registry import TEMPLATES
 
@@ -35,14 +36,14 @@ def spoiled_images(shape, rng):
             yield x
 
 
-def check(conv, compute, x):
+def check(conv, compute, x, share=1e-4):
     """Each output may be off by a share of what its own window could sum to."""
     (expected,) = in_float64(channels_last(lambda m, x: m(x), conv), [x])
     actual, magnitudes = compute(x).reshape(expected.shape), x.double().abs().movedim(-1, 1)
     weights, bias = conv.weight.detach().double().abs(), conv.bias.detach().double().abs()
     # A window is judged whole, so all of a layer's groups count.
     scale = f.avg_pool2d(f.pad(magnitudes, pads(conv)), 3, 1).mean(1)
-    limit = 1e-4 * (scale[..., None] * weights.sum((1, 2, 3)) + bias).numpy()
+    limit = share * (scale[..., None] * weights.sum((1, 2, 3)) + bias).numpy()
     finite = np.isfinite(expected)
     np.testing.assert_array_equal(actual[~finite], expected[~finite])
     limit = np.where(np.isfinite(limit), limit, 1e-3)
@@ -82,6 +83,22 @@ def test_an_extreme_pixel_reaches_only_its_own_windows(m, isa, groups, padding):
     weights = [aligned(template.pack(knobs, *each).ravel()) for each in constants]
     for x in spoiled_images(shape, rng):
         check(conv, partial(run, kernel, weights, call.workload.output.size), x)
+
+
+@pytest.mark.parametrize("m", [2, 3, 4, 5])
+def test_so_does_one_in_int16(m):
+    conv, rng, shape = nn.Conv2d(20, 21, 3, padding=1), random.Random(m), (2, 15, 20, 20)
+    # A weight that rounds to zero would turn an infinity into NaN.
+    conv.weight.data += conv.weight.data.sign() * 0.01
+    graph = fused(channels_last(lambda m, x: m(x), conv), torch.randn(shape), precision="int16")
+    (call,) = graph.calls
+    template = ShortWinograd(call.workload, HOST)
+    knobs = rng.choice([each for each in template.space if each["m"] == m])
+    kernel = backend_for(HOST).compile_function(template.emit(knobs))["kernel"]
+    constants = enumerate((graph.constants[each] for each in call.inputs[1:]), 1)
+    weights = [aligned(template.pack(knobs, *each).ravel()) for each in constants]
+    for x in spoiled_images(shape, rng):
+        check(conv, partial(run, kernel, weights, call.workload.output.size), x, 1e-2)
 
 
 def test_so_does_one_in_an_image_of_any_size(monkeypatch):

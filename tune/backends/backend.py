@@ -113,6 +113,11 @@ class Backend(Loader[D]):
         without the instructions that only other precisions use.
         """
 
+    @property
+    @abstractmethod
+    def mixable(self) -> list[Precision]:
+        """Those of floats, besides float32, among which `--precision auto` chooses."""
+
     def less_portable(self) -> tuple[D, str] | None:
         """Return the device with limits that later ones lack, and a clause that asks for it."""
         return None

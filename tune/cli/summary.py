@@ -15,6 +15,7 @@ from fusetune.core.device import Device
 from fusetune.core.size import spelled_ranges
 from fusetune.formats.manifest import Kernel, Variant
 from fusetune.measure.race import Race
+from fusetune.mixing.report import Mix
 from fusetune.pipeline.request import Request
 from fusetune.pipeline.search_race import SearchRace
 from fusetune.pipeline.stages import Outcome
@@ -38,6 +39,10 @@ def as_data(outcome: Outcome, request: Request) -> dict[str, Any]:
         "quantization_error": None
         if outcome.quantization_error == math.inf
         else outcome.quantization_error,
+        "layers": [asdict(each) for each in outcome.mix.layers] if outcome.mix else None,
+        "tolerances": [{"tolerance": t, "speedup": s} for t, s in outcome.mix.speedups]
+        if outcome.mix
+        else None,
         "notes": [*outcome.notes, *outcome.cautions],
         "kernels": [asdict(kernel) for kernel in outcome.module.kernels],
         "ranges": [asdict(each) for each in outcome.module.ranges],
@@ -75,6 +80,7 @@ def as_text(outcome: Outcome, request: Request) -> str:
         *([("search", _gain(outcome.search_race))] if outcome.search_race else []),
         *([("records", outcome.records)] if outcome.records else []),
         ("verified", verified),
+        *([("tolerance", _speedups(outcome.mix))] if outcome.mix else []),
         *(
             [("trials", f"{outcome.search.trials}, recorded in {outcome.log}")]
             if request.budget
@@ -83,7 +89,21 @@ def as_text(outcome: Outcome, request: Request) -> str:
         *(("note", note) for note in (*outcome.notes, *outcome.cautions)),
     ]
     lines = [f"{label:9} {text}" for label, text in facts]
-    return "\n".join([*_table(outcome.module.kernels, outcome.device), "", *lines])
+    layers = [*_layers(outcome.mix), ""] if outcome.mix else []
+    return "\n".join([*_table(outcome.module.kernels, outcome.device), "", *layers, *lines])
+
+
+def _layers(mix: Mix) -> list[str]:
+    rows = [
+        (each.arithmetic, f"~{each.share:.1%}", f"{each.error:.1e}", ", ".join(each.layers))
+        for each in mix.layers
+    ]
+    return table([("arithmetic", "share", "error alone", "layers"), *rows], "<>><")
+
+
+def _speedups(mix: Mix) -> str:
+    listed = ", ".join(f"{speedup:.1f}× at {tolerance:g}" for tolerance, speedup in mix.speedups)
+    return f"over fp32, about {listed}"
 
 
 def _regions(variants: Sequence[Variant]) -> list[str]:

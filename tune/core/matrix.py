@@ -28,6 +28,8 @@ class Rounded:
     source: Array
     form: Form
     has_one_scale: bool = False
+    given: Array | None = None
+    """Its words, if the source has rounded it already."""
 
     def _runs(self) -> Iterator[slice]:
         columns, depth = self.source.shape
@@ -50,6 +52,8 @@ class Rounded:
         return self._encoded()
 
     def words(self) -> Array:
+        if self.given is not None:
+            return self.given
         return self._integers if self.form.peak else self._encoded()
 
     def values(self) -> Array:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from fusetune.core.matrix import Matrix
+from fusetune.core.precision import Precision
 from fusetune.core.quantization import Quantized
 
 
@@ -23,6 +24,8 @@ class Provenance:
     quantized: Quantized | None = None
     matrix: Matrix | None = None
     is_weight: bool = False
+    precision: Precision | None = None
+    """That of the layer which multiplies by it, if the layers have different ones."""
 
 
 def joined_names(groups: Iterable[Iterable[str]]) -> tuple[str, ...]:

@@ -3,10 +3,13 @@
     integer forms:   the column's scale, in float32
     for each block of 64 weights:
         int4:        four multipliers in int8, one for each group of 16
+        uint4:       two scales in float32, one for each span of 32. The lowest 4 bits of each
+                     are also the span's zero point
         the weights
 
 A word's weights alternate between its halves, so that one shift of both halves lays bare two
 neighbours. An int4 is stored plus 8. A weight is its integer × its multiplier × its scale.
+uint4 holds what a model has rounded itself, and counts as floats: (integer − zero point) × scale.
 """
 
 from __future__ import annotations
@@ -18,7 +21,7 @@ import numpy as np
 from fusetune.core.arrays import Array, bfloat16
 from fusetune.core.quantization import INT8_PEAK
 
-BLOCK, GROUP = 64, 16
+BLOCK, SPAN, GROUP = 64, 32, 16
 PANEL = 16
 """Kernels find so many columns side by side, each word next to the same one of its neighbours."""
 INT4_ZERO, _MOST_MULTIPLIER = 8, 63
@@ -40,11 +43,20 @@ class Form:
 
     @property
     def has_groups(self) -> bool:
-        return self.bits == 4
+        return self.bits == 4 and self.peak > 0
+
+    @property
+    def has_spans(self) -> bool:
+        return self.bits == 4 and not self.peak
+
+    @property
+    def header_words(self) -> int:
+        """Those of a block, before its weights."""
+        return self.has_groups + self.has_spans * BLOCK // SPAN
 
     @property
     def block_words(self) -> int:
-        return self.has_groups + BLOCK // self.per_word
+        return self.header_words + BLOCK // self.per_word
 
     @property
     def first_block(self) -> int:
@@ -62,6 +74,7 @@ FORMS = {
         Form("bf16", 16),
         Form("int8", 8, INT8_PEAK),
         Form("int4", 4, INT4_ZERO * _MOST_MULTIPLIER),
+        Form("uint4", 4),
     )
 }
 
@@ -69,6 +82,11 @@ FORMS = {
 def encode(columns: Array, form: Form, largest: float | None = None) -> Array:
     """Round [column, depth] to [column, word]. int8 columns may share a `largest` magnitude."""
     count, padding = len(columns), [(0, 0), (0, -columns.shape[1] % BLOCK)]
+    if form.has_spans:
+        spans = np.pad(columns, padding).reshape(count, -1, SPAN)
+        scales = np.abs(spans).max(2, keepdims=True) / (INT4_ZERO - 1)
+        levels = np.rint(spans / np.where(scales, scales, 1)).reshape(count, -1) + INT4_ZERO
+        return encode_spans(levels, scales[..., 0], np.full(scales.shape[:2], INT4_ZERO))
     if not form.peak:
         dtype = np.float32 if form.bits == 32 else bfloat16()
         return np.ascontiguousarray(np.pad(columns.astype(dtype), padding)).view(np.uint32)
@@ -85,9 +103,26 @@ def encode(columns: Array, form: Form, largest: float | None = None) -> Array:
     return np.hstack([scales.view(np.uint32), blocks.reshape(count, -1)])
 
 
+def encode_spans(levels: Array, scales: Array, zeros: Array) -> Array:
+    """Return uint4's words for [column, depth] integers, given the others as [column, span]."""
+    count, form = len(levels), FORMS["uint4"]
+    headers = scales.astype(np.float32).view(np.uint32) >> 4 << 4 | zeros.astype(np.uint32)
+    headers = np.pad(headers, [(0, 0), (0, -headers.shape[1] % form.header_words)])
+    integers = np.pad(levels.astype(np.int8), [(0, 0), (0, -levels.shape[1] % BLOCK)])
+    weights = _joined(np.ascontiguousarray(integers), form).reshape(
+        count, -1, BLOCK // form.per_word
+    )
+    return np.dstack([headers.reshape(count, -1, form.header_words), weights]).reshape(count, -1)
+
+
 def decode(words: Array, form: Form, depth: int) -> Array:
     """Undo `encode`, in float32."""
     count, words = len(words), np.ascontiguousarray(words)
+    if form.has_spans:
+        headers, weights = np.hsplit(words.reshape(-1, form.block_words), [form.header_words])
+        headers = headers.reshape(-1, 1)
+        levels = _apart(weights, form).reshape(-1, SPAN) - (headers & 15).astype(np.int8)
+        return np.asarray(levels * headers.view(np.float32)).reshape(count, -1)[:, :depth]
     if not form.peak:
         floats = words.view(np.float32 if form.bits == 32 else bfloat16())
         return floats[:, :depth].astype(np.float32, copy=False)

@@ -71,6 +71,8 @@ class FusionOptions:
     rounding: Container[type[Family]] | None = None
     """If only these families can follow the precision, each rounds for itself what it reads. All
     tensors between kernels then stay wide."""
+    weightless: Precision | None = None
+    """Products of two computed tensors have this in the place of `precision`."""
     is_for_gpu: bool = False
     """A family's templates gain more or less over programs there."""
     daring: float = 1

@@ -27,6 +27,7 @@ from fusetune.fusion.kernels.expand_loops import Body, expand_loops
 from fusetune.fusion.kernels.form_kernels import form_kernels
 from fusetune.fusion.kernels.group_kernels import group_kernels
 from fusetune.fusion.kernels.lower_precision import lower_precision
+from fusetune.fusion.kernels.narrow_tensors import narrow_tensors
 from fusetune.fusion.kernels.store_int8 import store_int8
 from fusetune.fusion.kernels.update_state import update_inputs, update_state
 from fusetune.fusion.loops.move_products import move_products, split_joined_products
@@ -105,7 +106,7 @@ def fuse(
     bodies = {name: body for each in graph.within() for name, body in each.bodies.items()}
 
     def fuse_body(name: str) -> Body:
-        fused = _fused(bodies[name], replace(options, narrow_types=()), dump)
+        fused = _fused(bodies[name], replace(options, narrow_types=(), weightless=None), dump)
         return fused, list(map(dtype_of, bodies[name].params))
 
     fused = update_state(update_inputs(_fused(graph, options, dump), replaced), state)
@@ -149,7 +150,8 @@ def _fused(graph: Graph, options: FusionOptions, dump: _Dump) -> FusedGraph:
     asked = asked if asked and asked.stored == "int8" else None
     if asked or any(each.quantized for each in fused.provenance.values()):
         fused = dump("store_int8", store_int8(fused, asked))
-    if options.precision != FULL or borders:
+    is_mixed = options.weightless or any(each.precision for each in fused.provenance.values())
+    if options.precision != FULL or is_mixed or borders:
         fused = dump("lower_precision", lower_precision(fused, options, borders))
     if options.allows("batching"):
         fused = dump("batch_kernels", batch_kernels(fused))
@@ -161,6 +163,8 @@ def _fused(graph: Graph, options: FusionOptions, dump: _Dump) -> FusedGraph:
         fused = dump("group_kernels", group_kernels(fused))
     if Program in options.families:
         fused = dump("as_programs", as_programs(fused, options))
+    if options.rounding is not None and any(c.workload.precision.is_narrow for c in fused.calls):
+        fused = dump("narrow_tensors", narrow_tensors(fused))
     return fused
 
 
@@ -171,7 +175,9 @@ def fuse_traced(traced: Traced, options: FusionOptions) -> FusedGraph:
         forms = enumerate(traced.forms)
         replaced = {n: each.replaces for n, each in forms if each.replaces is not None}
         about = traced.provenance, traced.taps, traced.layer_names
-        return fuse(traced.module, options, *about, state, replaced)
+        return fuse(
+            traced.module, replace(options, weightless=traced.weightless), *about, state, replaced
+        )
 
 
 def normalised(traced: Traced, options: FusionOptions) -> Graph:

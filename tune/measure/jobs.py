@@ -11,6 +11,7 @@ from fusetune.backends.backend import LoadedKernel
 from fusetune.backends.guarded import Guarded
 from fusetune.backends.registry import backend_for
 from fusetune.codegen.lower import signature
+from fusetune.core.arrays import from_stored
 from fusetune.core.view import Shape
 from fusetune.fusion.ir.fused import Access, FusedFunction
 from fusetune.measure.cases import Case, load_cases, make_cases, save_cases
@@ -56,7 +57,8 @@ def _verified(built: Built, case: Case, writes: Sequence[Access]) -> LoadedKerne
     kernel.run()
     outputs = buffers[len(case.inputs) :]
     for position, ((number, view), expected) in enumerate(zip(writes, case.expected, strict=True)):
-        output, drifted = view.gather(outputs[number].array), case.drifted[position : position + 1]
+        output = view.gather(from_stored(outputs[number].array, workload.outputs[number].dtype))
+        drifted = case.drifted[position : position + 1]
         if problem := compare_kernel(output, expected, workload, drifted).problem:
             raise JobError("wrong", problem)
     maps = [operand.view for operand in workload.outputs]
@@ -79,8 +81,11 @@ def _load(built: Built, case: Case) -> tuple[LoadedKernel, list[Guarded]]:
     arrays = [buffer.array for buffer in buffers]
     constants = [i for i, operand in enumerate(template.workload.inputs) if operand.constant]
     for position, values in enumerate(case.inputs):
-        packed = template.pack(knobs, position, values) if position in constants else values
-        arrays[position][...] = packed.reshape(arrays[position].shape)
+        if position in constants:
+            target, packed = arrays[position], template.pack(knobs, position, values)
+        else:
+            target, packed = from_stored(arrays[position], values.dtype.name), values
+        target[...] = packed.reshape(target.shape)
     if (table := template.workload.family.table) is not None:
         arrays[len(case.inputs)][...] = arrays[table]
     cold = [*constants, *template.workload.family.caches]

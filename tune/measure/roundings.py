@@ -14,6 +14,7 @@ from fusetune.core.arrays import Array
 from fusetune.core.errors import FusetuneError
 from fusetune.frontends.model import Model
 from fusetune.frontends.steering import Rounding
+from fusetune.measure.compare import compare
 
 _SLACK = 0.1
 """Before it is rounded, a value may be off by this, times the tolerance and the whole range."""
@@ -22,15 +23,20 @@ _HIDDEN_IN_A_ROW = 3
 
 
 def follow_roundings(
-    model: Model, inputs: Mapping[str, Array], stored: Mapping[str, Array], tolerance: float
+    model: Model,
+    inputs: Mapping[str, Array],
+    stored: Mapping[str, Array],
+    tolerance: float,
+    rounds_floats: bool = False,
 ) -> Sequence[Array]:
     """Return the reference's outputs, from the `stored` integers. Raise unless those are right.
 
     A quantiser whose result never leaves its kernel is hidden. Where it is near a tie, what follows
-    it may agree with either way of rounding it.
+    it may agree with either way of rounding it. Where the module `rounds_floats` between its
+    quantisers too, what rounding does not explain is held to the rule for a model's outputs.
     """
     assert model.steered is not None
-    walk = _Walk(stored, tolerance)
+    walk = _Walk(stored, tolerance, rounds_floats)
     outputs = model.steered(inputs, walk)
     for ways in range(2**_HIDDEN_IN_A_ROW if walk.hidden else 0):
         if walk.doubts:
@@ -52,8 +58,8 @@ class _Walk:
     The bits of `ways` say in turn whether a hidden quantiser's near ties go up or down.
     """
 
-    def __init__(self, stored: Mapping[str, Array], tolerance: float) -> None:
-        self._stored, self._tolerance = stored, tolerance
+    def __init__(self, stored: Mapping[str, Array], tolerance: float, rounds_floats: bool) -> None:
+        self._stored, self._tolerance, self._rounds_floats = stored, tolerance, rounds_floats
         self.doubts: dict[str, tuple[Array, Array]] = {}
         self.ways: int | None = None
         self.hidden = 0
@@ -72,9 +78,18 @@ class _Walk:
         ours = (ours if ours.dtype == own.dtype else (ours ^ 128).view(own.dtype)).reshape(
             own.shape
         )
-        if self.ways is None or rounding.name in self.doubts:
+        if self._rounds_floats and _is_near(ours, rounding.exact, self._tolerance):
+            self.doubts.pop(rounding.name, None)
+        elif self.ways is None or rounding.name in self.doubts:
             places = self.doubts.pop(rounding.name, [np.arange(own.size)])[0]
             distances = np.abs(ours.ravel()[places] - np.ravel(rounding.exact)[places])
             if (is_off := distances > 0.5 + slack).any():
                 self.doubts[rounding.name] = places[is_off], distances[is_off]
         return np.array(ours)
+
+
+def _is_near(integers: Array, exact: Array, tolerance: float) -> bool:
+    """Both are taken from their mean, since a zero point says nothing of their size."""
+    exact = np.where(np.isnan(exact), integers, exact).astype(float)
+    nearest, mean = exact.clip(integers - 0.5, integers + 0.5), exact.sum() / max(exact.size, 1)
+    return compare(nearest - mean, exact - mean, tolerance).problem is None

@@ -80,7 +80,8 @@ def explain(request: Request, reporter: Reporter, *, with_source: bool) -> Expla
 def _explained(request: Request, reporter: Reporter, with_source: bool) -> Explanation:
     setting = prepare(request)
     backend, device = setting.backend, setting.device
-    models, graphs, _ = import_and_fuse(request, backend, reporter)
+    converted, graphs, _ = import_and_fuse(request, backend, reporter, setting.index)
+    models = converted.models
     graph = fastest(
         graphs[0], rival_graphs(request, setting, models, graphs), setting.index, device
     )

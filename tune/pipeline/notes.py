@@ -69,12 +69,12 @@ def records_summary(index: RecordIndex, choices: Sequence[Choice], device: Devic
     )
 
 
-def rounding_note(choices: Sequence[Choice], precision: Precision) -> str:
+def rounding_note(choices: Sequence[Choice]) -> str:
     flops = [(c.task.calls * c.task.workload.flops, c.schedule.template) for c in choices]
     rounded = sum(count for count, template in flops if template.rounds_operands)
     return (
         f"{rounded / max(sum(count for count, _ in flops), 1):.0%} of the arithmetic is in "
-        f"{precision.name}; the rest is faster in float32, or has no such kernel"
+        "16 bits; the rest is faster in float32, or has no such kernel"
     )
 
 

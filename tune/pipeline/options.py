@@ -76,13 +76,13 @@ class BuildOptions:
     precision: Annotated[
         str,
         Flag(
-            f"the arithmetic (default: {FULL.name}); those of 16 bits are for a GPU's tensor cores",
+            f"the arithmetic (default: {FULL.name}); auto is the fastest mix within --tolerance",
             choices=[*PRECISIONS],
         ),
     ] = FULL.name
     calibration: Annotated[
         Any,
-        Flag("samples of the inputs, for static ranges in --precision int8", metavar="FILE.npz"),
+        Flag("samples of the inputs, for --precision int8 or auto", metavar="FILE.npz"),
     ] = None
     quantize: Annotated[str | None, Flag("store the weights in fewer bits", choices=SCHEMES)] = None
     quantize_bias: Annotated[bool, Flag("in int8, store the biases so too")] = False

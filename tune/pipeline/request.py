@@ -11,7 +11,7 @@ from typing import Any
 
 from fusetune.core.arrays import Array
 from fusetune.core.errors import UsageError
-from fusetune.core.precision import FULL, PRECISIONS
+from fusetune.core.precision import BRAIN_FLOAT, FULL, PRECISIONS, Precision
 from fusetune.core.quantization import SCHEMES, Quantization
 from fusetune.formats.npz import read_npz
 from fusetune.frontends.inputs import (
@@ -25,7 +25,7 @@ from fusetune.frontends.inputs import (
 from fusetune.frontends.python_source import load_attribute
 from fusetune.fusion.ir.pattern import Pattern
 from fusetune.fusion.options import FUSIONS, FusionOptions
-from fusetune.integers.convert import Conversion
+from fusetune.mixing.convert import Conversion
 from fusetune.pipeline.options import BuildOptions, PathLike, TuneOptions
 from fusetune.search.budget import Budget
 from fusetune.system.address import Address
@@ -52,7 +52,12 @@ class Request:
     shipped: bool
     rpc: Address | None
     conversion: Conversion | None = None
-    """What `--precision int8` does to the model first."""
+    """What `--precision int8` or `auto` does to the model first."""
+
+    @property
+    def precision(self) -> Precision:
+        """As the user asked for it."""
+        return self.conversion.precision if self.conversion else self.fusion.precision
 
     @property
     def device_index(self) -> int:
@@ -74,12 +79,12 @@ def make_request(options: BuildOptions) -> Request:
             f"writing the module to {options.output} would replace a file that is read"
         )
     fusion, conversion, tolerance = _fusion(options), None, options.tolerance
-    if fusion.precision.is_integer:
-        allowed, tolerance = tolerance or fusion.precision.model_tolerance, None
+    if (precision := fusion.precision).is_mixed:
+        allowed, tolerance = tolerance or precision.model_tolerance, None
         fusion = replace(fusion, precision=FULL)
-        conversion = Conversion(fusion, _calibration(options), options.seed, allowed)
+        conversion = Conversion(precision, fusion, _calibration(options), options.seed, allowed)
     elif options.calibration is not None:
-        raise UsageError("--calibration is for --precision int8; add that, or leave it out")
+        raise UsageError("--calibration is for --precision int8 or auto; add one, or leave it out")
     return Request(
         model=options.model,
         given=_given(options),
@@ -107,9 +112,12 @@ def _check_values(options: BuildOptions) -> None:
         raise UsageError(f"the precision must be one of {names}, not {options.precision!r}")
     if options.quantize not in (None, *SCHEMES) or (options.quantize_bias and not options.quantize):
         raise UsageError(f"--quantize takes {' or '.join(SCHEMES)}, and --quantize-bias needs it")
-    if options.quantize in ("bf16", "int4") and PRECISIONS[options.precision].is_integer:
+    precision = PRECISIONS[options.precision]
+    fitting = (None, "int8", "int8-per-tensor") if precision.is_integer else (None,)
+    if precision.is_mixed and options.quantize not in fitting:
         raise UsageError(
-            f"--precision int8 has its own weights; leave out --quantize {options.quantize}"
+            f"--precision {precision.name} has its own weights; leave out --quantize "
+            f"{options.quantize}"
         )
     if options.quantize_bias and (options.quantize in ("bf16", "int4") or options.context):
         raise UsageError("--quantize-bias is only for int8, and not for a decoder; leave it out")
@@ -148,7 +156,9 @@ def _calibration(options: BuildOptions) -> Mapping[str, Array] | None:
 
 
 def _fusion(options: BuildOptions) -> FusionOptions:
-    scheme = options.quantize
+    """A decoder's weights have one form for all its sizes, which bf16 must choose."""
+    is_implied = options.context and PRECISIONS[options.precision] == BRAIN_FLOAT
+    scheme = options.quantize or (BRAIN_FLOAT.name if is_implied else None)
     return FusionOptions(
         _disabled(options.no_fuse),
         _patterns(options.patterns),

@@ -64,7 +64,7 @@ def _backend(request: Request, index: RecordIndex) -> tuple[Backend[Any], Runner
         device, remote = resolve_device(request.target, request.threads, index.devices), None
     else:
         device, remote = connect(request.rpc, request.target, request.threads)
-    backend = in_precision(request.fusion.precision, backend_for(device, request.device_index))
+    backend = in_precision(request.precision, backend_for(device, request.device_index))
     if request.budget is not None and remote is None:
         check_measurable(device, request.device_index)
     backend.check_tools()

@@ -7,13 +7,16 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from fusetune.backends.backend import Backend
 from fusetune.core.device import Device
+from fusetune.core.errors import FusetuneError
 from fusetune.core.precision import FULL, NARROW
 from fusetune.core.region import Undecided, refusal
+from fusetune.core.workload import Workload
 from fusetune.frontends.model import Model
 from fusetune.frontends.quantize import quantize
 from fusetune.frontends.resolve import import_model
@@ -25,6 +28,8 @@ from fusetune.measure.conversations import Inputs
 from fusetune.measure.measurer import Measurer
 from fusetune.measure.race import Race
 from fusetune.measure.verify_module import Sample, Verdict
+from fusetune.mixing.convert import Converted
+from fusetune.mixing.report import Mix
 from fusetune.pipeline.make_module import Draft, function_name
 from fusetune.pipeline.notes import model_notes, records_summary, rounding_note, schedule_notes
 from fusetune.pipeline.progress import Reporter
@@ -35,6 +40,7 @@ from fusetune.pipeline.selection import Candidates, Selection
 from fusetune.pipeline.setting import Setting, prepare
 from fusetune.pipeline.verifier import Verifier
 from fusetune.ranges.instances import with_instances
+from fusetune.records.index import RecordIndex
 from fusetune.records.log import append_records
 from fusetune.records.record import Record
 from fusetune.runtime.latency import median_latency_ms
@@ -47,6 +53,7 @@ from fusetune.search.tuner import Tuner
 from fusetune.system.scratch import scratch_folder
 
 _YOUNG_OBJECTS = 100_000
+_RETREATS = (0.9, 0.5, 0)
 
 
 @dataclass(frozen=True)
@@ -81,6 +88,7 @@ class Outcome:
     error: float | None
     quantization_error: float | None
     """Relative to the model before it was quantised."""
+    mix: Mix | None
     records: str
     """What the user's records did for the module, if there are any."""
     notes: tuple[str, ...]
@@ -89,22 +97,35 @@ class Outcome:
 
 
 def import_and_fuse(
-    request: Request, backend: Backend[Any], reporter: Reporter
-) -> tuple[list[Model], list[FusedGraph], Model]:
+    request: Request, backend: Backend[Any], reporter: Reporter, index: RecordIndex | None = None
+) -> tuple[Converted, list[FusedGraph], Model]:
     """Return the model at each size or region, the same fused, and the first as it was imported."""
     reporter.stage("importing the model")
     models = import_model(request.model, request.given)
     original = models[0]
     if request.fusion.quantization:
         models = quantize(models, request.fusion.quantization)
+    converted = Converted(models)
     if request.conversion:
-        reporter.stage("choosing the integers")
-        models = request.conversion(models)
+        reporter.stage("choosing each layer's precision")
+        timer = partial(_timed, request, backend, index or RecordIndex([]))
+        converted = request.conversion(models, backend.mixable, timer)
     reporter.stage("fusing its operators")
-    pairs = [fused(fusion_options(request, backend, n), each) for n, each in enumerate(models)]
+    pairs = [
+        fused(fusion_options(request, backend, n), each) for n, each in enumerate(converted.models)
+    ]
     models, graphs = [model for model, _ in pairs], [graph for _, graph in pairs]
     backend.check_sizes(workload for graph in graphs for workload in graph.built.functions)
-    return models, graphs, original
+    return replace(converted, models=models), graphs, original
+
+
+def _timed(
+    request: Request, backend: Backend[Any], index: RecordIndex, model: Model
+) -> tuple[FusedGraph, dict[Workload, float]]:
+    options = replace(fusion_options(request, backend), dump_folder=None)
+    graph = replace(fused(options, model)[1], ranged=None)
+    choices = choose(make_tasks([graph], backend.device), index, shipped=request.shipped)
+    return graph, {each.task.workload: each.seconds for each in choices}
 
 
 def fused(options: FusionOptions, model: Model) -> tuple[Model, FusedGraph]:
@@ -155,45 +176,64 @@ def _collecting_seldom() -> Iterator[None]:
 
 
 def _compiled(request: Request, reporter: Reporter) -> Outcome:
-    outcome, inputs, unquantized = _built(request, reporter)
-    # The source's weights go before running the module brings its own into memory.
-    if outcome.module.decoder:
-        gc.collect()
+    outcome, inputs = _within_tolerance(request, reporter)
     module = outcome.module
     if inputs:
         reporter.stage("timing the module")
-    if unquantized is not None:
-        outcome = _with_quantization_error(outcome, request, unquantized)
-    elif outcome.error is not None and request.fusion.precision != FULL:
-        note_source_error(module, outcome.error)
-    if inputs:
         outcome = replace(outcome, latencies_ms=tuple(median_latency_ms(module, x) for x in inputs))
     if request.output is not None:
         module.save(request.output)
     return outcome
 
 
-def _with_quantization_error(outcome: Outcome, request: Request, unquantized: Sample) -> Outcome:
-    outputs = outcome.module.instance().run(unquantized.inputs)
-    error = largest_error(outputs.values(), unquantized.expected)
-    note_source_error(outcome.module, error)
-    # Its roundings are not quite those by which the layers were chosen.
-    if request.conversion and request.conversion.tolerance < min(error, 1):
-        caution = f"the module's error of {error:.1e} is above the tolerance; give a smaller one"
-        outcome = replace(outcome, cautions=(*outcome.cautions, caution))
-    return replace(outcome, quantization_error=error)
+def _within_tolerance(request: Request, reporter: Reporter) -> tuple[Outcome, Sequence[Inputs]]:
+    """A module's roundings are not quite those by which its layers were chosen. If that takes it
+    beyond the tolerance, they are chosen again with less of it, and in the end with none.
+    """
+    outcome, inputs = _with_source_error(request, reporter)
+    for caution in _RETREATS if (conversion := request.conversion) else ():
+        assert conversion is not None
+        if not conversion.tolerance < min(error := outcome.quantization_error or 0, 1):
+            break
+        reporter.stage(f"the module's error is {error:.1e}, so its layers are chosen again")
+        share = conversion.share * caution * conversion.tolerance / error
+        conversion, search = replace(conversion, share=share), outcome.search
+        outcome, inputs = _with_source_error(
+            replace(request, conversion=conversion, budget=None), reporter
+        )
+        outcome = replace(outcome, search=search)
+    if conversion and conversion.tolerance < min(error := outcome.quantization_error or 0, 1):
+        raise FusetuneError(
+            f"even in float32, the module's error is {error:.1e}; give a larger --tolerance"
+        )
+    return outcome, inputs
 
 
-def _built(request: Request, reporter: Reporter) -> tuple[Outcome, Sequence[Inputs], Sample | None]:
+def _with_source_error(request: Request, reporter: Reporter) -> tuple[Outcome, Sequence[Inputs]]:
+    outcome, inputs, unrounded = _built(request, reporter)
+    # The source's weights go before running the module brings its own into memory.
+    if (module := outcome.module).decoder:
+        gc.collect()
+    if unrounded:
+        outputs = (module.instance().run(each.inputs).values() for each in unrounded)
+        error = max(map(largest_error, outputs, (each.expected for each in unrounded)))
+        note_source_error(module, error)
+        return replace(outcome, quantization_error=error), inputs
+    if outcome.error is not None and request.fusion.precision != FULL:
+        note_source_error(module, outcome.error)
+    return outcome, inputs
+
+
+def _built(request: Request, reporter: Reporter) -> tuple[Outcome, Sequence[Inputs], list[Sample]]:
     """Return a module that is not timed yet. If it can run here, add each variant's inputs, and
-    a sample of the model before it was quantised, if it was.
+    samples of the model before it was quantised, if it was.
     """
     setting = prepare(request)
     backend, cost_model, search = setting.backend, None, SearchResult()
     # The workers start while the model is imported.
     measuring = nullcontext() if request.budget is None else Measurer(setting.remote, backend.index)
     with measuring as measurer:
-        candidates = _candidates(request, backend, reporter)
+        candidates = _candidates(request, setting, reporter)
         rivals = rival_graphs(request, setting, candidates.models, candidates.graphs)
         if measurer:
             tasks = with_rivals(candidates.tasks, rivals, backend.device)
@@ -208,17 +248,20 @@ def _built(request: Request, reporter: Reporter) -> tuple[Outcome, Sequence[Inpu
         outcome = _outcome(request, selection, search, draft, verdict)
     inputs = candidates.verifier.typical_inputs if candidates.verifier else []
     if not inputs or not (request.fusion.quantization or request.conversion):
-        return outcome, inputs, None
-    judged = {**inputs[0], **(candidates.models[0].held_back or {})}
-    return outcome, inputs, Sample(judged, candidates.original.reference(judged))
+        return outcome, inputs, []
+    judged = ({**inputs[0], **each} for each in candidates.held_back)
+    return outcome, inputs, [Sample(x, candidates.original.reference(x)) for x in judged]
 
 
-def _candidates(request: Request, backend: Backend[Any], reporter: Reporter) -> Candidates:
-    models, graphs, original = import_and_fuse(request, backend, reporter)
+def _candidates(request: Request, setting: Setting, reporter: Reporter) -> Candidates:
+    backend = setting.backend
+    converted, graphs, original = import_and_fuse(request, backend, reporter, setting.index)
+    models = converted.models
     reporter.stage("preparing the references and the kernels' schedules")
     can_run = not backend.obstacle(backend.ptx_release)
     verifier = Verifier(request, backend, models, graphs) if can_run else None
-    return Candidates(models, graphs, make_tasks(graphs, backend.device), original, verifier)
+    tasks = make_tasks(graphs, backend.device)
+    return Candidates(models, graphs, tasks, original, verifier, converted.held_back, converted.mix)
 
 
 def _tuned(
@@ -257,8 +300,8 @@ def _outcome(
     setting, models = selection.setting, selection.candidates.models
     backend, graph = setting.backend, selection.candidates.graphs[0]
     notes = [*model_notes(models[0], graph, request.fusion.precision, backend), *search.notes]
-    if request.fusion.precision.is_narrow and not backend.is_gpu:
-        notes.append(rounding_note(draft.choices, request.fusion.precision))
+    if request.fusion.precision.allows_shorts and not backend.is_gpu:
+        notes.append(rounding_note(draft.choices))
     if verdict and not backend.is_here:
         notes.append(f"the module was verified and timed on this machine's {backend.device_here()}")
     obstacle = backend.obstacle(backend.ptx_release)
@@ -274,6 +317,7 @@ def _outcome(
         reference=models[0].reference.name,
         error=verdict.error if verdict else None,
         quantization_error=None,
+        mix=selection.candidates.mix,
         records=records_summary(setting.index, draft.choices, setting.device),
         notes=(*notes, *selection.notes, *schedule_notes(draft.choices, backend)),
         cautions=(*setting.cautions, *(verdict.notes if verdict else [unverified])),

@@ -14,7 +14,7 @@ import numpy as np
 from fusetune.backends.backend import Backend
 from fusetune.core.arrays import random_array
 from fusetune.core.errors import FusetuneError
-from fusetune.core.precision import NARROW, Precision
+from fusetune.core.precision import FULL, NARROW, Precision
 from fusetune.core.size import at, spelled_sizes
 from fusetune.frontends.model import Model
 from fusetune.fusion.ir.fused import FusedGraph, Tap
@@ -58,9 +58,8 @@ class _Case:
             views = {tap: at(tap.view, self.model.sizing.sizes) for tap in self.taps}
             stored = {tap.name: view.gather(buffers[self.taps[tap]]) for tap, view in views.items()}
             inputs = samples[number].inputs
-            samples[number] = Sample(
-                inputs, follow_roundings(self.model, inputs, stored, tolerance)
-            )
+            expected = follow_roundings(self.model, inputs, stored, tolerance, precision != FULL)
+            samples[number] = Sample(inputs, expected)
         return verify_module(outputs, self.model, samples, tolerance, self.is_typical, precision)
 
 
@@ -85,6 +84,8 @@ class Verifier:
         graphs: Sequence[FusedGraph],
     ) -> None:
         self.request, self.backend, self._notes = request, backend, list[str]()
+        used = (each.precision for graph in graphs for each in graph.functions)
+        self._precision = max([request.fusion.precision, *used], key=lambda p: p.model_tolerance)
         cases = self._decoder_cases if models[0].decoder else self._plain_cases
         self._cases, self.typical_inputs = cases(list(map(with_an_end, models)), graphs)
         """The inputs are one set for each variant."""
@@ -123,7 +124,7 @@ class Verifier:
         typical += further
         self._notes += notes
         # Sixteen bits could not hold such a sum between kernels.
-        is_wide = self.request.fusion.precision.dtype not in NARROW
+        is_wide = self._precision.dtype not in NARROW
         functions = (each for own in graph.instances for each in own.functions.values())
         if is_wide and not model.steered and any(map(has_long_sum, functions)):
             largest, samples = max(sized, key=lambda e: sum(prod(s.shape) for s in e[0].inputs))
@@ -160,7 +161,7 @@ class Verifier:
             with _naming_sizes(case.model, case.earlier_calls):
                 own = [next(answers) for _ in case.samples]
                 tolerance = self._tolerance(case.model, draft)
-                verdicts.append(case.verdict(own, tolerance, self.request.fusion.precision))
+                verdicts.append(case.verdict(own, tolerance, self._precision))
         notes = dict.fromkeys([*self._notes, *(note for each in verdicts for note in each.notes)])
         return Verdict(max(each.error for each in verdicts), tuple(notes))
 
@@ -172,7 +173,7 @@ class Verifier:
         return round(_START_SECONDS + loading + SLOWEST_OVER_ESTIMATE * running * rounds)
 
     def _tolerance(self, model: Model, draft: Draft) -> float:
-        usual = model_tolerance(model, self.request.fusion.precision)
+        usual = model_tolerance(model, self._precision)
         needed = (
             c.task.workload.family.roughest_precision().model_tolerance for c in draft.choices
         )

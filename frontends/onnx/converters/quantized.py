@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 
 from fusetune.core.arrays import Array
+from fusetune.core.matrix import Matrix, Rounded
+from fusetune.core.words import FORMS, SPAN, encode_spans
 from fusetune.frontends.algebra.converters import Converter, convert, known
 from fusetune.frontends.algebra.indexing import take
 from fusetune.frontends.algebra.layers.codes import decoded
 from fusetune.frontends.algebra.layers.quantizers import dequantize, quantize
-from fusetune.frontends.algebra.products import linear, matmul
+from fusetune.frontends.algebra.products import matmul
 from fusetune.frontends.algebra.shapes import along, repeat
 from fusetune.frontends.algebra.tensor import Tensor, derived
 from fusetune.frontends.onnx.converters import images
@@ -114,7 +116,14 @@ def _matmul_n_bits(
         points = _unpacked(points, bits)
     factors = known(scales, "scales").reshape(N, -1)
     steps = (levels.astype(np.float32) - points[:, blocks].astype(np.float32)) * factors[:, blocks]
-    return linear(x, derived(steps, [packed]).as_weight(), bias)
+    weights = derived(steps.T, [packed]).as_weight()
+    has_spans = groups is None and block_size % SPAN == 0 and points.dtype.kind in "iu"
+    if has_spans and bits <= 4 and np.isfinite(factors).all():
+        words = encode_spans(levels, *(each[:, blocks[::SPAN]] for each in (factors, points)))
+        name = next(iter(packed.names), "the weights")
+        weights.matrix = Matrix.of(Rounded(name, steps, FORMS["uint4"], given=words))
+    product = matmul(x, weights)
+    return product if bias is None else product + bias
 
 
 def _gather_blocks(

@@ -14,7 +14,7 @@ from tvm.tirx import PrimFunc
 from fusetune.core import families
 from fusetune.core.device import Cpu
 from fusetune.core.size import gcd, most
-from fusetune.core.view import View, axis_offset, coalesce
+from fusetune.core.view import Shape, View, axis_offset, coalesce
 from fusetune.schedules import online_softmax
 from fusetune.schedules.cpu import costs, loops
 from fusetune.schedules.cpu import register_tile as rt
@@ -52,9 +52,12 @@ _WORTH_NARROWING = 0.93
 _PACKING_MOVES = 2
 """A load and a store of each vector, which all the blocks of a task share."""
 
+Read = Callable[[Index, Index, int], Expr]
+"""Gives a vector of so many columns, at a row and a first column."""
+
 
 @dataclass(frozen=True)
-class _Block:
+class Block:
     """One task's queries, and its arrays. Each row of these has an element for each query."""
 
     batch: Index
@@ -85,6 +88,9 @@ class Attention(Template[Cpu]):
     name = "cpu.attention"
     revision = 2
     computes = (families.Attention,)
+    _tile = rt.RegisterTile
+    _step = 1
+    """The terms that one instruction adds to each sum."""
 
     @cached_property
     def _size(self) -> tuple[int, int, int, int, int]:
@@ -113,6 +119,7 @@ class Attention(Template[Cpu]):
         tasks = batch * ceil_div(queries, width)
         products = costs.product_cycles((chunk, depth, width), rows, vectors, depth, device)
         products += costs.product_cycles((features, chunk, width), rows, vectors, chunk, device)
+        products /= self._step
         softmax = vectors * (
             (_WEIGHT_CYCLES + len(self.workload.prologue)) * chunk + features + _CHUNK_CYCLES
         )
@@ -170,7 +177,7 @@ class Attention(Template[Cpu]):
             writer = Writer.declare(workload, lambda view: view, lanes)
             with parallel(batches, parts) as (batch, part):
                 if knobs["pack"]:
-                    k, v = self._emit_copy(k, batch), self._emit_copy(v, batch)
+                    k, v = self._emit_copies(k, v, batch)
                 spare = 0 if isinstance(features, int) else knobs["rows"]
                 heights = depth, self._most_scores(knobs), features + spare, 1, 1
                 arrays = [loops.workspace(height * width) for height in heights]
@@ -178,7 +185,7 @@ class Attention(Template[Cpu]):
                 with serial((blocks - part + parts - 1) // parts) as number:
                     own = let(number * parts + part)
                     for size in self._block_widths(own, width):
-                        block = _Block(batch, let(own * width), size, *arrays)
+                        block = Block(batch, let(own * width), size, *arrays)
                         narrowed = {**knobs, "vectors": size // lanes}
                         self._emit_block(narrowed, block, (q, k, v, *masks))
                         self._emit_results(block, writer)
@@ -195,7 +202,7 @@ class Attention(Template[Cpu]):
         padded = self._padded_queries(width)
         return loops.tile_sizes(number, padded, width) if isinstance(padded, int) else iter([width])
 
-    def _emit_block(self, knobs: Knobs, block: _Block, operands: Sequence[Tensor]) -> None:
+    def _emit_block(self, knobs: Knobs, block: Block, operands: Sequence[Tensor]) -> None:
         q, k, v, *masks = operands
         self._emit_start(block, q)
         needed = let(online_softmax.keys_needed(self.workload, block.first + block.width - 1))
@@ -222,29 +229,35 @@ class Attention(Template[Cpu]):
     def fits_ranges(self, knobs: Knobs) -> bool:
         return not knobs["pack"] or all(isinstance(each, int) for each in self._size[3:])
 
-    def _emit_copy(self, source: Tensor, batch: Index) -> Tensor:
+    def _emit_copies(self, k: Tensor, v: Tensor, batch: Index) -> tuple[Tensor, Tensor]:
+        keys, values = (self._emit_copy(x.view.shape, self._reader(x, batch)) for x in (k, v))
+        return keys, values
+
+    def _emit_copy(self, shape: Shape, read: Read) -> Tensor:
         """Return one head's [key, feature] close together, under any head's number."""
-        batches, keys, features = source.view.shape
+        batches, keys, features = shape
         # An odd number of cache lines from key to key reaches every set of the cache.
         pitch = (ceil_div(features, loops.LINE) | 1) * loops.LINE
         axes = tuple(coalesce([pair]) for pair in ((batches, 0), (keys, pitch), (features, 1)))
         copy = Tensor(loops.workspace(keys * pitch), View(axes))
         with serial(keys) as key:
             for first, count in loops.tiles(features, self.device.lanes):
-                copy.store([batch, key, first], source.load([batch, key, first], count), count)
+                copy.store([0, key, first], read(key, first, count), count)
         return copy
 
-    def _emit_start(self, block: _Block, q: Tensor) -> None:
+    def _emit_start(self, block: Block, q: Tensor) -> None:
         (*_, depth, features), width = self._size, block.width
         loops.store(block.peaks, 0, loops.splat(-inf, width), width)
         loops.store(block.totals, 0, loops.splat(0.0, width), width)
         with serial(features) as feature:
             loops.store(block.sums, feature * width, loops.splat(0.0, width), width)
-        self._emit_turned(block, q, 0, depth, block.queries)
+        self._emit_turned(block, self._reader(q, block.batch), depth // self._step, block.queries)
 
-    def _emit_turned(
-        self, block: _Block, source: Tensor, start: Index, count: int, target: Buffer
-    ) -> None:
+    def _reader(self, source: Tensor, batch: Index) -> Read:
+        """Return what reads the words that the products take, of queries or of keys."""
+        return lambda row, first, count: source.load([batch, row, first], count)
+
+    def _emit_turned(self, block: Block, read: Read, count: int, target: Buffer) -> None:
         """Copy `count` columns of the block's rows into `target`, as [column, query]."""
         lanes, last = self.device.lanes, self._size[1] - 1
         with serial(block.width // lanes) as vector:
@@ -253,29 +266,31 @@ class Attention(Template[Cpu]):
                 with unrolled(lanes) as row:
                     # The lanes past the last query repeat it.
                     query = loops.smaller(block.first + vector * lanes + row, last)
-                    square.put(row, source.load([block.batch, query, start + first], size))
+                    square.put(row, read(query, first, size))
                 square.transpose()
                 with unrolled(size) as column:
                     at = (first + column) * block.width + vector * lanes
                     loops.store(target, at, square.get(column), lanes)
 
     def _mask_reader(
-        self, block: _Block, mask: Tensor, start: Index, count: int
+        self, block: Block, mask: Tensor, start: Index, count: int
     ) -> Callable[[Index], Expr]:
         """Return what reads a mask for all of the block's queries, at a key of this chunk."""
         if not any(stride for _, stride in mask.view.axes[1]):
             return lambda key: loops.splat(mask.load([block.batch, 0, start + key]), block.width)
         turned = loops.workspace(count * block.width)
-        self._emit_turned(block, mask, start, count, turned)
+
+        def read(query: Index, key: Index, lanes: int) -> Expr:
+            return mask.load([block.batch, query, start + key], lanes)
+
+        self._emit_turned(block, read, count, turned)
         return lambda key: loops.load(turned, key * block.width, block.width)
 
-    def _emit_scores(
-        self, knobs: Knobs, block: _Block, k: Tensor, start: Index, count: int
-    ) -> None:
+    def _emit_scores(self, knobs: Knobs, block: Block, k: Tensor, start: Index, count: int) -> None:
         """for tile of `rows` keys: for feature: scores[key, queries] += K[key, feature] × Q"""
         lanes, width = self.device.lanes, block.width
         for first, rows in _tiles(count, knobs["rows"]):
-            tile = rt.RegisterTile(len(rows), knobs["vectors"], lanes)
+            tile = self._tile(len(rows), knobs["vectors"], lanes)
             base = let(k.view.locate([block.batch, start + first, 0]))
             starts = [base + axis_offset(k.view.axes[1], row) for row in rows]
             tile.accumulate(
@@ -290,7 +305,7 @@ class Attention(Template[Cpu]):
                 )
 
     def _emit_weights(
-        self, knobs: Knobs, block: _Block, masks: Sequence[Tensor], start: Index, count: int
+        self, knobs: Knobs, block: Block, masks: Sequence[Tensor], start: Index, count: int
     ) -> Buffer:
         """Turn a chunk's scores into weights. Return the factors for the sums so far."""
         workload, width = self.workload, block.width
@@ -328,13 +343,13 @@ class Attention(Template[Cpu]):
         return factors
 
     def _emit_mixing(
-        self, knobs: Knobs, block: _Block, v: Tensor, factors: Buffer, start: Index, count: int
+        self, knobs: Knobs, block: Block, v: Tensor, factors: Buffer, start: Index, count: int
     ) -> None:
         """for tile of `rows` features: sums = sums × factors + Σ over keys of V × weights"""
         lanes, width = self.device.lanes, block.width
         along_keys = ((count, axis_offset(v.view.axes[1], 1)),)
         for first, rows in _tiles(self._size[4], knobs["rows"]):
-            tile = rt.RegisterTile(len(rows), knobs["vectors"], lanes)
+            tile = self._tile(len(rows), knobs["vectors"], lanes)
             base = let(v.view.locate([block.batch, start, first]))
             starts = [base + axis_offset(v.view.axes[2], row) for row in rows]
             operands = v.buffer, starts, along_keys, block.scores, 0, width
@@ -346,7 +361,7 @@ class Attention(Template[Cpu]):
                 )
                 loops.store(block.sums, at, scaled + tile.get(row, vector), lanes)
 
-    def _emit_results(self, block: _Block, writer: Writer) -> None:
+    def _emit_results(self, block: Block, writer: Writer) -> None:
         (_, queries, _, _, features), lanes = self._size, self.device.lanes
         left = let(loops.smaller(block.width, queries - block.first))
         with serial((left + lanes - 1) // lanes) as vector:

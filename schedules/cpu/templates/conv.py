@@ -9,6 +9,7 @@ from tvm.tirx import PrimFunc
 
 from fusetune.core import families
 from fusetune.core.device import Cpu
+from fusetune.core.precision import NARROW
 from fusetune.core.view import View, axis_offset
 from fusetune.core.workload import Workload
 from fusetune.schedules.cpu import loops
@@ -59,7 +60,7 @@ class DirectConv(Gemm):
 
     @classmethod
     def accepts(cls, workload: Workload, device: Cpu) -> bool:
-        return not is_depthwise(workload)
+        return not is_depthwise(workload) and workload.operands[0].dtype not in NARROW
 
     @property
     def _padding(self) -> tuple[tuple[int, int], ...]:

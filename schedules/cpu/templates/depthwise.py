@@ -15,7 +15,7 @@ from fusetune.schedules.cpu.loops import Tensor
 from fusetune.schedules.cpu.window import Window
 from fusetune.schedules.template import Knobs
 from fusetune.schedules.windows import is_depthwise, pack_filters, packed_filters
-from fusetune.tir.statements import Buffer, Expr, Index
+from fusetune.tir.statements import Buffer, Expr, Index, parameter
 from fusetune.tir.vectors import converted
 
 
@@ -37,8 +37,8 @@ class Depthwise(Window):
     def pack(self, knobs: Knobs, position: int, buffer: NDArray[Any]) -> NDArray[Any]:
         return pack_filters(self.workload, buffer) if position == 1 else buffer
 
-    def operand_sizes(self) -> list[int]:
-        return [self.workload.operands[0].size, prod(self._packed.shape)]
+    def declare_weights(self) -> list[Buffer]:
+        return [parameter(prod(self._packed.shape), self.workload.operands[1].dtype)]
 
     def combine(
         self, total: Expr, value: Expr, weights: Sequence[Buffer], at: Sequence[Index], lanes: int

@@ -21,7 +21,17 @@ from fusetune.schedules.cpu.loops import Tensor
 from fusetune.schedules.cpu.window import Run, Window
 from fusetune.schedules.template import Knobs, Space
 from fusetune.schedules.windows import is_depthwise, pack_filters
-from fusetune.tir.statements import Buffer, Expr, Index, ceil_div, integer, let, unravel, unrolled
+from fusetune.tir.statements import (
+    Buffer,
+    Expr,
+    Index,
+    ceil_div,
+    integer,
+    let,
+    parameter,
+    unravel,
+    unrolled,
+)
 from fusetune.tir.vectors import lanes_of
 
 
@@ -78,9 +88,9 @@ class IntegerDepthwise(Window):
     def packing(self, knobs: Knobs) -> Hashable:
         return self.name, knobs["dot"]
 
-    def operand_sizes(self) -> list[int]:
-        image, _, zero = self.workload.operands
-        return [image.size, self._panel_size + WORD * self._width, zero.size]
+    def declare_weights(self) -> list[Buffer]:
+        zero, size = self.workload.operands[2], self._panel_size + WORD * self._width
+        return [parameter(size, "int8"), parameter(zero.size, zero.dtype)]
 
     def emit_sums(
         self, image: Tensor, weights: Sequence[Buffer], run: Run, first: Index, size: int

@@ -40,7 +40,7 @@ class IntegerGemm(WordGemm):
     @cached_property
     def arithmetic(self) -> Arithmetic:
         dot = self._dot
-        return Arithmetic("int32", dot.depth, dot.slowdown, dot.spare)
+        return Arithmetic("int32", dot.depth, dot.slowdown, dot.spare, dot.depth)
 
     @property
     def _left_dtype(self) -> str:

@@ -5,7 +5,10 @@ from functools import cached_property
 from tvm.tirx import PrimFunc
 
 from fusetune.core import families
+from fusetune.core.device import Cpu
+from fusetune.core.precision import NARROW
 from fusetune.core.view import View
+from fusetune.core.workload import Workload
 from fusetune.schedules.cpu.gemm import Gemm
 from fusetune.schedules.cpu.writer import Writer
 from fusetune.schedules.matrices import as_matrices
@@ -19,6 +22,10 @@ class Matmul(Gemm):
     name = "cpu.matmul"
     revision = 2
     computes = (families.Matmul,)
+
+    @classmethod
+    def accepts(cls, workload: Workload, device: Cpu) -> bool:
+        return workload.operands[0].dtype not in NARROW
 
     def _arrange(self, view: View) -> View:
         return as_matrices(self.workload, view)

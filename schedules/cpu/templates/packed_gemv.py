@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 
 from fusetune.core.device import Cpu
 from fusetune.core.words import BLOCK, GROUP
@@ -14,7 +15,7 @@ from fusetune.schedules.cpu.staged_rows import StagedRows
 from fusetune.schedules.long_sums import PRODUCT_CHAIN
 from fusetune.schedules.packed import PackedProduct
 from fusetune.schedules.template import Estimate, Knobs, Space
-from fusetune.schedules.words import block_start, multiplier, word_of
+from fusetune.schedules.words import block_start, multiplier
 from fusetune.tir.statements import Expr, Index, ceil_div, let, serial
 
 _LONGEST_INTEGER_CHUNK = 12
@@ -87,8 +88,8 @@ class PackedGemv(PackedNest):
                 for row in range(sums.rows):
                     own.put(row, vector, rows.offset(top + row, block * groups + group))
             for first in range(0, GROUP, form.per_word):
-                word = load(word_of(form, block, first) + group * (GROUP // form.per_word), vector)
-                for number, weights in enumerate(map(loops.keep, self._unpacked(word))):
+                steps = self._unpacked(partial(load, vector=vector), block, group * GROUP + first)
+                for number, weights in enumerate(map(loops.keep, steps)):
                     depth = block * BLOCK + group * GROUP + (first + number * self._step)
                     for row in range(sums.rows):
                         left = rows.read(top + row, depth)

@@ -38,7 +38,15 @@ from fusetune.schedules.long_sums import PRODUCT_CHAIN, ROW_CHAIN
 from fusetune.schedules.packed import PackedProduct, as_rows
 from fusetune.schedules.row_operators import Reducer
 from fusetune.schedules.template import Estimate, Knobs, Launch, Space, Template
-from fusetune.schedules.words import block_start, field, multiplier, weight_at, word_of
+from fusetune.schedules.words import (
+    block_start,
+    field,
+    in_span,
+    multiplier,
+    span_word,
+    weight_at,
+    word_of,
+)
 from fusetune.tir.statements import (
     Buffer,
     Expr,
@@ -58,7 +66,7 @@ _MOST_ROWS = 32
 _COLUMNS = 4
 """Those of a thread, whose words are one load."""
 _THREADS = 128
-_UNPACKING = {"float32": 0, "bf16": 1, "int8": 2, "int4": 4}
+_UNPACKING = {"float32": 0, "bf16": 1, "int8": 2, "int4": 4, "uint4": 5}
 """Instructions for each weight."""
 
 
@@ -212,10 +220,12 @@ class PackedGemv(Template[Gpu]):
     ) -> None:
         form, own = self._product.form, threads.filled(len(rows) * _COLUMNS, 0.0)
         block, within = let(group // (BLOCK // GROUP)), let(group % (BLOCK // GROUP))
+        scales = load(span_word(form, block, within * GROUP)) if form.has_spans else None
         with unrolled(GROUP // form.per_word) as number:
             words = load(word_of(form, block, 0) + within * (GROUP // form.per_word) + number)
             with unrolled(form.per_word) as place, unrolled(_COLUMNS) as column:
-                weight = threads.keep(field(form, words[column], place))
+                weight = field(form, words[column], place)
+                weight = threads.keep(weight if scales is None else in_span(weight, scales[column]))
                 for row, values in enumerate(rows):
                     at = row * _COLUMNS + column
                     threads.store(

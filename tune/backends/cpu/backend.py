@@ -30,12 +30,13 @@ from fusetune.core import c_text
 from fusetune.core.arrays import ALIGNMENT
 from fusetune.core.device import BFLOAT16_LEVEL, BFLOAT16_PAIRS, INSTRUCTION_SETS, Cpu, Rates
 from fusetune.core.errors import FusetuneError, UsageError
-from fusetune.core.precision import Precision
+from fusetune.core.precision import AUTO, BRAIN_FLOAT, SHORTS, Precision
 from fusetune.core.workload import Workload
 from fusetune.runtime.loaders import CpuLoader
-from fusetune.schedules.cpu import loops
+from fusetune.schedules.cpu import bfloat16, loops
 from fusetune.system import host
 from fusetune.system.cache import cached_code
+from fusetune.tir.statements import integer
 
 _LLVM_FEATURES = {"avx512": "avx512vl", "avx2": "avx2", "sse4": "sse4.2", "neon": "neon"}
 
@@ -83,7 +84,7 @@ class CpuBackend(CpuLoader, Backend[Cpu]):
 
     def held_to(self, workloads: Iterable[Workload]) -> Self:
         own, device = list(workloads), self.device
-        if not any(each.family.gains_from_dot_products() for each in own):
+        if not any(w.family.gains_from_dot_products() or w.precision.allows_shorts for w in own):
             device = replace(device, has_dot_products=False)
         if not any(each.precision.is_narrow for each in own):
             device = replace(device, has_bfloat16=False)
@@ -95,15 +96,27 @@ class CpuBackend(CpuLoader, Backend[Cpu]):
             raise UsageError(
                 f"--precision {precision.name} needs a processor with {BFLOAT16_PAIRS.name}, such "
                 f"as AMD's since Zen 4, and the target is {self.device}; that can do --precision "
-                "int8, or store its weights in 16 bits by --quantize bf16"
+                "int16, int8 or auto, or store its weights in 16 bits by --quantize bf16"
             )
-        return type(self)(replace(self.device, has_bfloat16=precision.is_narrow), self.index)
+        is_used = precision.is_narrow or (precision == AUTO and self.device.has_bfloat16)
+        return type(self)(replace(self.device, has_bfloat16=is_used), self.index)
+
+    @property
+    def mixable(self) -> list[Precision]:
+        return [SHORTS, *[BRAIN_FLOAT] * self.device.has_bfloat16]
 
     def tvm_target(self) -> tvm.target.Target:
         isa = INSTRUCTION_SETS[self.device.isa]
         more = [f"+{each.llvm_feature}" for each in self.device.extensions]
         level = {"kind": "llvm", "mtriple": isa.triple, "mcpu": isa.llvm_cpu}
         return tvm.target.Target({**level, "mattr": more} if more else level)
+
+    def compile_function(self, function: tirx.PrimFunc, name: str = "kernel") -> Any:
+        if self.device.has_bfloat16:
+            text = tvm.ir.StringImm(bfloat16.INSTRUCTIONS)
+            body = tirx.AttrStmt(integer(0), "pragma_import_llvm", text, function.body)
+            function = function.with_body(body)
+        return super().compile_function(function, name)
 
     def target_for(self, function: tirx.PrimFunc) -> tvm.target.Target:
         """LLVM's higher levels gain nothing on such code, and sometimes break its shuffles."""

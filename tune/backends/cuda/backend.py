@@ -35,7 +35,7 @@ from fusetune.codegen.weights import Weights
 from fusetune.core.arrays import Array
 from fusetune.core.device import GPU_ARCHITECTURES, WGMMA_CAPABILITY, Gpu
 from fusetune.core.errors import FusetuneError, UsageError
-from fusetune.core.precision import HALF, Precision
+from fusetune.core.precision import HALF, TF32, Precision
 from fusetune.core.size import most
 from fusetune.core.workload import Workload
 from fusetune.runtime.cuda_context import start_cuda, working_on
@@ -136,6 +136,11 @@ class CudaBackend(CudaLoader, Backend[Gpu]):
                 f"later, and the target is {self.device.isa}; use --precision {HALF.name}"
             )
         return self
+
+    @property
+    def mixable(self) -> list[Precision]:
+        """bfloat16 is no faster than float16, and TF32 has its range."""
+        return [each for each in (HALF, TF32) if each.oldest_capability <= self.device.capability]
 
     def less_portable(self) -> tuple[Gpu, str] | None:
         if (isa := f"{self.device.isa}a") not in _EXCLUSIVE or self.device.is_exclusive:

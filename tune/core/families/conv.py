@@ -56,14 +56,22 @@ class Conv(Windowed):
     def reference(self) -> Callable[..., Array]:
         return self._convolve
 
-    def _convolve(self, x: Array, weights: Array) -> Array:
-        """Multiply each group's weights by its patches, a band of an image's rows at a time."""
-        rank, taps, groups = len(self.strides), weights.shape[2:], self.groups
+    def some_terms(self, x: Array, weights: Shape, rng: np.random.Generator, count: int) -> Array:
+        windows = np.moveaxis(self._windows(x, weights[2:]), 1, len(weights) - 1)
+        pixels = windows.shape[: len(weights) - 1]
+        taken = windows[np.unravel_index(rng.permutation(prod(pixels))[:count], pixels)]
+        return np.asarray(taken.reshape(len(taken), self.groups, -1).transpose(1, 2, 0))
+
+    def _windows(self, x: Array, taps: Shape) -> Any:
+        """Return them as [image, channel, position..., tap...]."""
         x = np.pad(x, [(0, 0), (0, 0), *self.padding])
         spans = [(count - 1) * step + 1 for count, step in zip(taps, self.dilation, strict=True)]
-        windows: Any = sliding_window_view(x, spans, tuple(range(2, 2 + rank)))
-        # [image, channel, position..., tap...]
-        windows = windows[(..., *(slice(None, None, n) for n in (*self.strides, *self.dilation)))]
+        windows: Any = sliding_window_view(x, spans, tuple(range(2, x.ndim)))
+        return windows[(..., *(slice(None, None, n) for n in (*self.strides, *self.dilation)))]
+
+    def _convolve(self, x: Array, weights: Array) -> Array:
+        """Multiply each group's weights by its patches, a band of an image's rows at a time."""
+        rank, groups, windows = len(self.strides), self.groups, self._windows(x, weights.shape[2:])
         result = np.empty((len(x), len(weights), *windows.shape[2 : 2 + rank]), x.dtype)
         matrices = weights.reshape(groups, len(weights) // groups, -1)
         band = max(1, _MOST_PATCH_ELEMENTS // windows[0, :, 0].size)

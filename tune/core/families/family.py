@@ -131,6 +131,12 @@ class Family:
         """
         return None
 
+    def some_terms(self, x: Array, weights: Shape, rng: np.random.Generator, count: int) -> Array:
+        """Return what a layer multiplies by its weights, as [group, term, result], for up to
+        `count` of the results' rows or pixels.
+        """
+        raise NotImplementedError
+
     def as_stages(
         self, nests: Nests, operands: Sequence[Tensor], result: Shape
     ) -> Tensor | list[Tensor] | None:

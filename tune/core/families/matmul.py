@@ -68,6 +68,10 @@ class Matmul(Family):
     def reference(self) -> Callable[..., Array]:
         return multiply
 
+    def some_terms(self, x: Array, weights: Shape, rng: np.random.Generator, count: int) -> Array:
+        rows = x.reshape(-1, x.shape[-1])
+        return rows[rng.permutation(len(rows))[:count]].T[None]
+
     def as_stages(self, nests: Nests, operands: Sequence[Tensor], result: Shape) -> Tensor | None:
         if self.paired or len(operands) > 2:
             return None

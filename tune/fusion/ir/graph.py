@@ -258,8 +258,14 @@ class Rewriter:
     ) -> Expr:
         """Make a constant that was computed from the constants `sources`."""
         made, sources = constant(array), list(sources)
-        is_weight = any(self.provenance.get(each, Provenance()).is_weight for each in sources)
-        self.provenance[made] = Provenance(self._names(sources), quantized, is_weight=is_weight)
+        known = [self.provenance.get(each, Provenance()) for each in sources]
+        precisions = (each.precision for each in known if each.precision)
+        self.provenance[made] = Provenance(
+            self._names(sources),
+            quantized,
+            is_weight=any(each.is_weight for each in known),
+            precision=min(precisions, key=lambda each: each.model_tolerance, default=None),
+        )
         return made
 
     def weight(self, array: Array, sources: Iterable[Expr] = ()) -> Expr:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from math import prod
 
 import numpy as np
 
@@ -44,6 +45,11 @@ class Layer:
         return int(self.weights.size // self.weights.shape[self.axis])
 
     @property
+    def groups(self) -> int:
+        is_image = self.family.takes_images
+        return shape_of(self.call.args[0])[1] // self.weights.shape[1] if is_image else 1
+
+    @property
     def is_depthwise(self) -> bool:
         return (
             self.family.takes_images and self.weights.shape[1] == 1 < shape_of(self.call.args[0])[1]
@@ -54,6 +60,30 @@ class Layer:
         """Those of its first operand that one sum may reach along."""
         rank = len(shape_of(self.call.args[0]))
         return tuple(range(1, rank)) if self.family.takes_images else (rank - 1,)
+
+    @property
+    def matrices(self) -> Array:
+        """Its weights as [group, term, output channel], with an input channel's terms together."""
+        if not self.family.takes_images:
+            return self.weights[None]
+        return self.weights.reshape(self.groups, -1, self.depth).swapaxes(1, 2)
+
+    def as_weights(self, matrices: Array) -> Array:
+        """Undo `matrices`."""
+        own = matrices.swapaxes(1, 2) if self.family.takes_images else matrices
+        return own.reshape(self.weights.shape)
+
+    def by_input_channel(self, matrices: Array) -> Array:
+        """Return them as [input channel, its terms, output channel of its group]."""
+        return matrices.reshape(-1, prod(self.weights.shape[2:]), matrices.shape[2])
+
+    def along_terms(self, values: Array) -> Array:
+        """Shape a value for each input channel so that it broadcasts to the `matrices`."""
+        return np.repeat(values, prod(self.weights.shape[2:])).reshape(self.groups, -1, 1)
+
+    def along_inputs(self, values: Array) -> Array:
+        """Shape a value for each input channel so that it broadcasts to the input."""
+        return values.reshape(-1, *[1] * (self.weights.ndim - 2))
 
     def along_channels(self, values: Array) -> Array:
         """Shape a value for each output channel so that it broadcasts to the result."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 from fusetune.core.families import FAMILIES
 from fusetune.core.view import View
@@ -23,8 +24,9 @@ def group_kernels(graph: FusedGraph) -> FusedGraph:
     refusals, merges = list(graph.refusals), []
     for calls in by_level(graph):
         willing = [call for call in calls if _can_group(call.workload)]
-        for family in FAMILIES:
-            peers = [call for call in willing if type(call.workload.family) is family]
+        precisions = dict.fromkeys(call.workload.precision for call in willing)
+        for kind in product(FAMILIES, precisions):
+            peers = [c for c in willing if (type(c.workload.family), c.workload.precision) == kind]
             for batch in _batches(peers, refusals) if len(peers) > 1 else ():
                 merges += [(batch, *_grouped(graph, batch))] if len(batch) > 1 else []
     return replace(merged(graph, merges), refusals=tuple(refusals))

@@ -7,36 +7,29 @@ The model's own inputs and outputs of half precision are stored so, whatever the
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from math import prod
 
-from tvm import relax
-
 from fusetune.core.arrays import stored_dtype
-from fusetune.core.families.elementwise import Elementwise
 from fusetune.core.operand import Operand
 from fusetune.core.view import View
 from fusetune.core.workload import Workload
-from fusetune.fusion.ir.fused import FusedFunction, FusedGraph, KernelCall, Refusal, Unfused
-from fusetune.fusion.ir.graph import Graph
+from fusetune.fusion.ir.fused import FusedGraph, KernelCall, Refusal
+from fusetune.fusion.kernels.copies import copying
 from fusetune.fusion.options import FusionOptions
 from fusetune.fusion.rewrites.strip_casts import Borders
-from fusetune.tir.sizes import tensor_type
 
 
 def lower_precision(graph: FusedGraph, options: FusionOptions, borders: Borders) -> FusedGraph:
-    precision, rounding = options.precision, options.rounding
-    products = [call for call in graph.calls if call.workload.family.is_product]
-    products = [call for call in products if not call.workload.family.converts_operands]
-    multiplied = {
-        buffer for call in products for buffer in call.inputs[: call.workload.anchor_operands]
-    }
+    graph = _changed(graph, lambda call: _in_precision(graph, call, options))
     # A generic anchor with several results writes them itself, in its own type.
     writers = (c for c in graph.calls if not c.workload.family.needs_body or len(c.outputs) == 1)
     convertible = {buffer for call in writers for buffer in call.outputs}
     read = {buffer for call in graph.calls for buffer in call.inputs}
-    rounded = dict.fromkeys(multiplied & convertible if rounding is None else (), precision.dtype)
+    multiplied = _multiplied(graph) if options.rounding is None else {}
+    rounded = {buffer: dtype for buffer, dtype in multiplied.items() if buffer in convertible}
 
     for position, dtype in borders.outputs.items():
         buffer = (result := graph.results[position]).buffer
@@ -48,7 +41,46 @@ def lower_precision(graph: FusedGraph, options: FusionOptions, borders: Borders)
     }
     dtypes = {**rounded, **borders.inputs, **given}
     stored = (replace(each, dtype=stored_dtype(dtypes[each.buffer])) for each in graph.results)
-    return replace(_retyped(graph, options, dtypes), results=tuple(stored))
+    return replace(stored_as(graph, dtypes), results=tuple(stored))
+
+
+def stored_as(graph: FusedGraph, dtypes: Mapping[int, str]) -> FusedGraph:
+    """Give these buffers other types, in every kernel that uses them."""
+
+    def stored(operands: Sequence[Operand], buffers: Sequence[int]) -> tuple[Operand, ...]:
+        pairs = zip(operands, buffers, strict=True)
+        return tuple(replace(each, dtype=dtypes.get(b, each.dtype)) for each, b in pairs)
+
+    def retyped(call: KernelCall) -> Workload:
+        old, count = call.workload, len(call.workload.operands)
+        return replace(
+            old,
+            operands=stored(old.operands, call.inputs[:count]),
+            extras=stored(old.extras, call.inputs[count:]),
+            outputs=stored(old.outputs, call.outputs),
+        )
+
+    return _changed(graph, retyped)
+
+
+def _in_precision(graph: FusedGraph, call: KernelCall, options: FusionOptions) -> Workload:
+    """A layer's weights may have a precision of their own."""
+    workload, family = call.workload, call.workload.family
+    if not family.is_product or not (options.rounding is None or type(family) in options.rounding):
+        return workload
+    weights = graph.provenance.get(call.inputs[1])
+    own = weights.precision if weights else options.weightless
+    return replace(workload, precision=(own or options.precision).of(family.name))
+
+
+def _multiplied(graph: FusedGraph) -> dict[int, str]:
+    """Return the type of each buffer whose products all round it to the same one."""
+    wanted: dict[int, set[str]] = defaultdict(set)
+    for call in graph.calls:
+        if call.workload.family.is_product and not call.workload.family.converts_operands:
+            for buffer in call.inputs[: call.workload.anchor_operands]:
+                wanted[buffer].add(call.workload.precision.dtype)
+    return {buffer: own.pop() for buffer, own in wanted.items() if len(own) == 1}
 
 
 def _with_own_copy(graph: FusedGraph, position: int) -> FusedGraph:
@@ -57,38 +89,21 @@ def _with_own_copy(graph: FusedGraph, position: int) -> FusedGraph:
     size, results = prod(result.shape), list(graph.results)
     copy = graph.unused_buffer
     results[position] = replace(result, buffer=copy)
-    flat = Operand(result.dtype, size, View.dense([size]))
-    workload, whole = Workload(Elementwise(), (flat,), (flat,)), ((0, flat.view),)
-    param = relax.Var("input", tensor_type([size], result.dtype))
-    identity = Graph((param,), {}, (), {}, {}, {}).extract([param], [])
-    function = FusedFunction(workload, (Unfused(identity, whole, (whole,)),))
+    function = copying(Operand(result.dtype, size, View.dense([size])))
+    call = KernelCall(function.workload, ("astype",), (result.buffer,), (copy,))
     reason = "another kernel reads this output in float32, or its own cannot convert it"
     return replace(
         graph,
-        functions={workload: function, **graph.functions},
-        calls=(*graph.calls, KernelCall(workload, ("astype",), (result.buffer,), (copy,))),
+        functions={function.workload: function, **graph.functions},
+        calls=(*graph.calls, call),
         results=tuple(results),
         refusals=(*graph.refusals, Refusal("casts", ("astype",), reason)),
     )
 
 
-def _retyped(graph: FusedGraph, options: FusionOptions, dtypes: Mapping[int, str]) -> FusedGraph:
-    def stored(operands: Sequence[Operand], buffers: Sequence[int]) -> tuple[Operand, ...]:
-        pairs = zip(operands, buffers, strict=True)
-        return tuple(replace(each, dtype=dtypes.get(b, each.dtype)) for each, b in pairs)
-
+def _changed(graph: FusedGraph, change: Callable[[KernelCall], Workload]) -> FusedGraph:
     calls, functions = [], {}
     for call in graph.calls:
-        old, count = call.workload, len(call.workload.operands)
-        can_round = options.rounding is None or type(old.family) in options.rounding
-        follows = can_round and old.family.is_product
-        new = replace(
-            old,
-            precision=options.precision.of(old.family.name) if follows else old.precision,
-            operands=stored(old.operands, call.inputs[:count]),
-            extras=stored(old.extras, call.inputs[count:]),
-            outputs=stored(old.outputs, call.outputs),
-        )
-        calls.append(replace(call, workload=new))
-        functions[new] = replace(graph.functions[old], workload=new)
+        calls.append(replace(call, workload=(new := change(call))))
+        functions[new] = replace(graph.functions[call.workload], workload=new)
     return replace(graph, functions=functions, calls=tuple(calls))

@@ -14,7 +14,7 @@ from itertools import combinations
 
 from fusetune.core.families.matmul import Matmul
 from fusetune.core.operand import Operand
-from fusetune.core.precision import FULL
+from fusetune.core.precision import FULL, Precision
 from fusetune.core.programs.arithmetic import TRUE
 from fusetune.core.programs.axes import layout_of
 from fusetune.core.programs.products import factors_of
@@ -61,7 +61,7 @@ class _Fuser:
         self._graph, self._lifted, self._formulas = graph, cache(self._lift), cache(self._formula)
         self._daring, self._doubts = options.daring, set(graph.doubts)
         self._is_for_gpu = options.is_for_gpu
-        self._precision = options.precision.of(Matmul.name) if options.rounding is None else FULL
+        self._precision = options.precision.of(Matmul.name) if options.rounding is None else None
         self._calls = dict(enumerate(graph.calls))
         self._units: dict[int, Unit] = {}
         """Those that have joined others."""
@@ -243,7 +243,7 @@ class _Fuser:
                 operands = dict(enumerate(self._operands[each] for each in unit.buffers))
                 workload, *sides = as_workload(unit.program or (), operands)
                 if any(map(factors_of, unit.program or ())):
-                    workload = replace(workload, precision=self._precision)
+                    workload = replace(workload, precision=self._precision_of(unit))
                 parts = sorted({order[id(each)] for each in unit.calls})
                 ops = tuple(op for each in parts for op in self._graph.calls[each].ops)
                 inputs, outputs = (tuple(unit.buffers[n] for n in side) for side in sides)
@@ -255,6 +255,13 @@ class _Fuser:
         refusals = (*_still_true(self._graph.refusals, calls, self._units), *self._refusals(calls))
         graph = replace(self._graph, refusals=refusals, doubts=frozenset(self._doubts))
         return replace(graph, functions=functions, calls=(*calls.values(),))
+
+    def _precision_of(self, unit: Unit) -> Precision:
+        """Return the most exact of its products'."""
+        if self._precision is None:
+            return FULL
+        own = (each.workload.precision for each in unit.calls if each.workload.family.is_product)
+        return min(own, key=lambda each: each.model_tolerance, default=self._precision)
 
     def _refusals(self, calls: dict[int, KernelCall]) -> Iterator[Refusal]:
         for position, call in calls.items():

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,7 @@ from fusetune.core.signature import TensorSpec
 from fusetune.core.size import at, formulas_in
 from fusetune.core.view import View
 from fusetune.frontends.model import Model
+from fusetune.frontends.steering import Rounding, Steer
 from fusetune.frontends.unscheduled import run_unscheduled
 from fusetune.fusion.ir.graph import Graph
 from fusetune.operators import calls
@@ -27,10 +30,19 @@ from fusetune.tir.sizes import at_sizes, deciding, sizes_in
 
 Callback = Callable[[int, Sequence[Array]], Array]
 """From a call's number among those that are left to it, and its operands, to its result."""
-Reading = Callable[[Var, Expr, Any], Any]
-"""From a call, one of its operands and that one's value, to what the call gets instead."""
+Reading = Callable[[Var, int, Any], Any]
+"""From a call, an operand's position and its value, to what the call gets instead."""
 Sizes = tuple[tuple[str, int], ...]
 _Step = Callable[[Sizes, Sequence[Any]], Any]
+
+
+@dataclass(frozen=True)
+class Run:
+    """The values that are still needed, before the call at `position`."""
+
+    sizes: Sizes
+    values: Mapping[Expr, Any]
+    position: int = 0
 
 
 class Interpreter:
@@ -47,27 +59,35 @@ class Interpreter:
     def __call__(
         self, inputs: Mapping[str, Array], callback: Callback, reading: Reading | None = None
     ) -> list[Array]:
-        graph, traced = self._graph, self._model.traced
+        return self.outputs(self.advance(self.start(inputs), callback, reading))
+
+    def start(self, inputs: Mapping[str, Array]) -> Run:
+        pairs = zip(self._graph.params, self._model.traced.inputs, strict=True)
         sizes = tuple(self._model.sizing.sizes_of(inputs).items())
-        values = {
-            p: as_stored(inputs[s.name]) for p, s in zip(graph.params, traced.inputs, strict=True)
-        }
+        return Run(sizes, {param: as_stored(inputs[spec.name]) for param, spec in pairs})
 
-        def value(operand: Expr) -> Any:
-            return value_of(operand) if is_constant(operand) else values[operand]
-
-        last_readers = {each: var for var, read in graph.reads.items() for each in read}
-        for var, read in graph.reads.items():
-            operands = [reading(var, x, value(x)) if reading else value(x) for x in read]
+    def advance(
+        self, run: Run, callback: Callback, reading: Reading | None, end: int | None = None
+    ) -> Run:
+        """Make the calls before the one at the position `end`, or else all. `run` stays valid."""
+        graph, values = self._graph, dict(run.values)
+        end = len(graph.reads) if end is None else end
+        for var, read in islice(graph.reads.items(), run.position, end):
+            operands = [_value(values, each) for each in read]
+            if reading:
+                operands = [reading(var, *each) for each in enumerate(operands)]
             if var in self._left:
                 values[var] = np.asarray(callback(self._left[var], operands), dtype_of(var))
             else:
-                values[var] = self._step(var)(sizes, operands)
+                values[var] = self._step(var)(run.sizes, operands)
             for each in read:
-                if last_readers[each] is var and None not in graph.consumers[each]:
+                if graph.consumers[each][-1] is var:
                     values.pop(each, None)
-        results = [np.array(value(each), order="C") for each in graph.outputs]
-        pairs = zip(results, traced.forms, strict=False)
+        return Run(run.sizes, values, end)
+
+    def outputs(self, run: Run) -> list[Array]:
+        results = [np.array(_value(run.values, each), order="C") for each in self._graph.outputs]
+        pairs = zip(results, self._model.traced.forms, strict=False)
         specs = [TensorSpec("", x.shape, f.dtype, length_axis=f.length_axis) for x, f in pairs]
         has_lengths = any(each.length_axis is not None for each in specs)
         outputs = trimmed(specs, results[: len(specs) + has_lengths])
@@ -102,6 +122,32 @@ class Interpreter:
             is_closed = is_closed and var not in graph.loops
             self._compiled[key] = _compiled(module, is_closed, calls.is_tensor(var))
         return self._compiled[key]
+
+
+@dataclass(frozen=True)
+class SameIntegers:
+    """Computes in floats on the values that the integers stand for."""
+
+    interpreter: Interpreter
+    quantizers: Sequence[str]
+
+    name = "the same integers, unfused"
+
+    def __call__(self, inputs: Mapping[str, Array]) -> list[Array]:
+        return self.steered(inputs, lambda rounding: rounding.integers)
+
+    def steered(self, inputs: Mapping[str, Array], steer: Steer) -> list[Array]:
+        def quantize(number: int, operands: Sequence[Array]) -> Array:
+            x, scale, zero = operands
+            open_end = Rounding.of(self.quantizers[number], zero, (x, scale, zero))
+            integers = np.rint(np.nan_to_num(open_end.exact)).astype(zero.dtype)
+            return steer(replace(open_end, integers=integers))
+
+        return self.interpreter(inputs, quantize)
+
+
+def _value(values: Mapping[Expr, Any], operand: Expr) -> Any:
+    return value_of(operand) if is_constant(operand) else values[operand]
 
 
 def _compiled(module: tvm.IRModule, is_closed: bool, is_single: bool) -> _Step:

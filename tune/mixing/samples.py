@@ -1,8 +1,9 @@
-"""Reads `--calibration`, and finds the sizes of the model that its samples have."""
+"""The inputs on which a plan is chosen and judged: from `--calibration`, or else drawn."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -12,6 +13,31 @@ from fusetune.core.signature import TensorSpec
 from fusetune.frontends.model import Model
 
 Inputs = Mapping[str, Array]
+
+_MOST_HELD_BACK, _MOST_JUDGING, _FEWEST_FITTING = 4, 4, 4
+_FOR_EACH_HELD_BACK = 8
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Ranges cover `all`. The weights' rounding is fitted to some, the plan is chosen by others,
+    and its error is reported on those that are `held_back`.
+    """
+
+    all: Sequence[Inputs]
+    held_back: Sequence[Inputs]
+    judging: Sequence[Inputs]
+    fitting: Sequence[Inputs] = ()
+    are_real: bool = False
+
+    @staticmethod
+    def real(samples: Sequence[Inputs]) -> Samples:
+        count = min(max(len(samples) // _FOR_EACH_HELD_BACK, 1), _MOST_HELD_BACK)
+        others = samples[count:] or samples
+        step = -(-len(others) // _MOST_JUDGING)
+        fitting = [each for number, each in enumerate(others) if number % step]
+        fitting *= len(fitting) >= _FEWEST_FITTING
+        return Samples(samples, samples[:count], others[::step], fitting, are_real=True)
 
 
 def calibration_samples(model: Model, arrays: Mapping[str, Array]) -> tuple[Model, list[Inputs]]:

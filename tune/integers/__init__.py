@@ -1,1 +1,0 @@
-"""`--precision int8`: from a model in floats to one with quantisers."""

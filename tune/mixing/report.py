@@ -1,0 +1,77 @@
+"""What the summary says of a chosen plan."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from fusetune.mixing.calibration import MOST_LOSS
+from fusetune.mixing.choice import Choice, Goal
+from fusetune.mixing.ways import EXACT
+
+_OTHER_TOLERANCES = (0.1, 0.3, 1, 3, 10)
+"""Times the user's own."""
+
+
+@dataclass(frozen=True)
+class LayerChoice:
+    """`error` is the model's, if only these layers were rounded. `share` is of its time."""
+
+    layers: tuple[str, ...]
+    arithmetic: str
+    share: float
+    error: float
+
+
+@dataclass(frozen=True)
+class Mix:
+    """`speedups` has what each of some tolerances would gain over float32. Times are estimates."""
+
+    layers: tuple[LayerChoice, ...]
+    speedups: tuple[tuple[float, float], ...]
+
+
+def mix_of(choice: Choice, tolerance: float) -> Mix:
+    frontier, rest = choice.frontier, choice.times[None][EXACT.label]
+
+    def seconds(count: int) -> float:
+        return rest + sum(each.seconds for each in frontier.options(count)) or 1
+
+    layers = tuple(
+        LayerChoice(
+            tuple(choice.sites[key].name for key in each.keys),
+            next(iter(each.plan.values()), EXACT).label,
+            each.seconds / seconds(choice.count),
+            frontier.harms[each] ** 0.5,
+        )
+        for each in frontier.options(choice.count)
+        if not choice.sites[each.keys[0]].is_table
+    )
+    # Where the limit decided, it has shown how far the samples lie from the predictions.
+    reach = frontier.error(choice.count) if choice.count else 0
+    reach = reach or max(frontier.error(choice.count), tolerance)
+    counts = {n: frontier.predicted(n * reach) for n in _OTHER_TOLERANCES} | {1: choice.count}
+    exact = seconds(frontier.length)
+    speedups = ((float(f"{n * tolerance:.6g}"), exact / seconds(x)) for n, x in counts.items())
+    return Mix(layers, tuple(each for each in speedups if each[0] <= max(tolerance, 1)))
+
+
+def notes_on(
+    choices: Sequence[Choice], samples: int, tolerance: float, goal: Goal
+) -> Iterator[str]:
+    """Say which layers have no integers, where those were asked for."""
+    if goal.timer:
+        return
+    names = {key: site.name for each in choices for key, site in each.sites.items()}
+    ways = {key: way for each in choices for key, way in each.ways.items()}
+    losses = {key: way.loss for each in choices for key, way in each.integers.items()}
+    tables = [key for each in choices for key, site in each.sites.items() if site.is_table]
+    left = [key for key in dict.fromkeys([*losses, *tables]) if ways[key] is EXACT]
+    taken = sum(ways[key] is not EXACT for key in losses)
+    ranges = f"ranges from {samples} sample(s)" if samples else "scales that are chosen at run time"
+    yield f"{taken} of {len(losses)} layers compute in int8, with {ranges}"
+    lossy = [key for key in left if not losses.get(key, 0) <= MOST_LOSS]
+    if listed := ", ".join(f"{names[key]} ({losses[key]:.0%})" for key in lossy):
+        yield f"these would change by more than {MOST_LOSS:.0%}, and stay in float32: {listed}"
+    if listed := ", ".join(names[key] for key in left if key not in lossy):
+        yield f"to keep the model's error within {tolerance:g}, these stay in float32: {listed}"
