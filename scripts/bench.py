@@ -6,12 +6,13 @@
     python scripts/bench.py --families --budget 10s
     python scripts/bench.py scripts/models/architectures.py:wide_mlp --quantize int8
     python scripts/bench.py resnet50 --precision int8 --calibration samples.npz
+    python scripts/bench.py model.onnx --precision auto --calibration some.npz --samples others.npz
     python scripts/bench.py resnet50 --dim batch=1..32 --at batch=1 --at batch=8 --fixed
     python scripts/bench.py hf:distilbert/distilbert-base-uncased --dim batch=1..32 \\
         --dim sequence=1..512 --traffic batch=1..16,sequence=3..256
 
 On the CPU, the peers are ONNX Runtime and OpenVINO, with torch.compile beside them, and a call goes
-from NumPy to NumPy. OpenVINO is timed in fp32 and as it comes, which counts for --precision bf16.
+from NumPy to NumPy. OpenVINO is timed in fp32 and as it comes, which counts once we round too.
 On a GPU they are eager torch and torch.compile, each at the fastest of its
 settings: CUDA graphs, frozen weights, max-autotune and channels last. There a call finds its inputs
 on the GPU, and waits for its outputs. With --unfused or --families, the peer is fusetune with
@@ -55,6 +56,7 @@ from fusetune.frontends import builtin
 from fusetune.frontends.inputs import parse_dims
 from fusetune.frontends.resolve import model_name
 from harness.engines import ENGINES, PEERS, ROUNDING_PEER, Inputs, Subject, available_engines
+from harness.samples import read_samples
 from harness.traffic import compare_on_traffic, describe_classes, inputs_at
 from harness.turns import busy_neighbour, compare
 
@@ -80,7 +82,8 @@ def make_module(run: Run, subject: Subject, options: argparse.Namespace, *more: 
     start = time.perf_counter()
     command = ["build"] if options.no_tune else ["tune", "--budget", options.budget]
     command += [subject.model, "--threads", str(subject.threads), *more]
-    command += ["--target", subject.target, "--precision", subject.precision]
+    target = f"cpu:{options.isa}" if options.isa else subject.target
+    command += ["--target", target, "--precision", subject.precision]
     command += [f"--input={shape}" for shape in run.inputs]
     command += [f"--dim={size}" for size in run.dims]
     command += [f"--log={options.log}"] if options.log else []
@@ -101,6 +104,7 @@ def bench(
     subject = Subject(model, onnx, module, baseline, options.target, threads, run.precision)
     quantize = [f"--quantize={options.quantize}"] if options.quantize else []
     quantize += [f"--calibration={options.calibration}"] if options.calibration else []
+    quantize += [f"--tolerance={options.tolerance}"] if options.tolerance else []
     if options.before:
         subject = replace(subject, before=folder / "before.so")
         untuned = argparse.Namespace(**vars(options) | {"no_tune": True})
@@ -132,7 +136,7 @@ def bench(
     for dims in options.at or ([] if options.traffic else [[]]):
         sizes = {name: int(size) for name, size in (each.split("=") for each in dims)}
         row = {"model": run.name + f" at {','.join(dims)}" * bool(dims), **common}
-        inputs = inputs_at(manifest.variants, sizes, rng)
+        inputs = options.samples or [inputs_at(manifest.variants, sizes, rng)]
         if len(engines) > 1 or not options.fixed:
             yield row | timed(subject, engines, inputs, options.rounds)
         if options.fixed:
@@ -144,7 +148,9 @@ def bench(
             yield row | timed(fixed, available_engines(fixed), inputs, options.rounds)
 
 
-def timed(subject: Subject, engines: Sequence[str], inputs: Inputs, rounds: int) -> dict[str, Any]:
+def timed(
+    subject: Subject, engines: Sequence[str], inputs: Sequence[Inputs], rounds: int
+) -> dict[str, Any]:
     results, baseline = compare(subject, engines, inputs, rounds), subject.baseline
     ours = results["fusetune"].median_ms
     rivals = [
@@ -181,6 +187,8 @@ def describe(row: Mapping[str, Any]) -> str:
         lines.append(
             f"  {engine:16} {r['median_ms']:8.3f} ms  (quartiles {r['low_ms']:.3f} to "
             f"{r['high_ms']:.3f})  ratio {r['ratio']:5.2f}  error {r['relative_error']:.1e}"
+            + f", at most {r['worst_error']:.1e}"
+            * (r["worst_error"] > r["relative_error"])
         )
     return "\n".join(lines)
 
@@ -222,7 +230,10 @@ def main() -> None:
     add("--unfused", action="store_true", help="compare with --no-fuse all; takes any MODEL")
     add("--families", action="store_true", help="do so for a model of each family of fusions")
     add("--quantize", choices=SCHEMES, help="compare these weights with fp32; takes any MODEL")
-    add("--calibration", metavar="FILE.npz", help="for --precision int8, as for fusetune tune")
+    add("--calibration", metavar="FILE.npz", help="as for fusetune tune")
+    add("--tolerance", metavar="E", help="as for fusetune tune")
+    add("--samples", type=read_samples, metavar="FILE.npz", help="real inputs, for the CPU")
+    add("--isa", help="hold fusetune to one of the CPU's instruction sets")
     add("--without", action="append", default=[], choices=list(ENGINES)[3:], help="leave one out")
     add("--budget", default="3m", help="for each model and thread count (default: 3m)")
     add("--no-tune", action="store_true", help="build from the log's records, with no search")
@@ -257,6 +268,10 @@ def main() -> None:
                 )
     if options.traffic and options.target != "cpu":
         parser.error("--traffic is for the CPU; use --at")
+    if (options.samples or options.isa) and options.target != "cpu":
+        parser.error("--samples and --isa are for the CPU")
+    # torch keeps the tensors that it was opened with.
+    options.without += ["torch.compile"] * bool(options.samples)
     models, on_cpu = options.models or builtin.NAMES, options.target == "cpu"
     if options.families:
         from models import families

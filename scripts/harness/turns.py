@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,8 @@ Job = Callable[[Call, dict[str, Array]], Any]
 
 @dataclass(frozen=True)
 class Result:
-    """The median and quartiles of the rounds' medians, and the error against the reference.
+    """The median and quartiles of the rounds' medians, and the errors against the reference:
+    their mean over the samples, and the worst.
 
     `paired_ratio` is the median of each round's time over the first engine's in that round.
     """
@@ -39,6 +41,7 @@ class Result:
     low_ms: float
     high_ms: float
     relative_error: float
+    worst_error: float
     paired_ratio: float
 
 
@@ -70,19 +73,28 @@ def outputs_of(call: Call, _: Inputs) -> list[Array]:
     return [on_host(output) for output in call()]
 
 
+def outputs_for(samples: Sequence[Inputs], call: Call, inputs: dict[str, Array]) -> list[Any]:
+    """Only a CPU's engines read their inputs anew in each call. Elsewhere, give just one."""
+    outputs = []
+    for each in samples:
+        inputs.update(each)
+        outputs.append(outputs_of(call, inputs))
+    return outputs
+
+
 def on_host(output: Any) -> Array:
     # NumPy cannot take torch's bfloat16.
     output = output.cpu().double() if hasattr(output, "double") else output
     return np.array(output.numpy() if hasattr(output, "numpy") else output, np.float64)
 
 
-def reference_outputs(subject: Subject, inputs: Inputs) -> list[Array]:
+def reference_outputs(subject: Subject, samples: Sequence[Inputs]) -> list[Any]:
     """Run ONNX Runtime, or for a GPU torch, on the CPU in fp32; or else the baseline."""
-    if subject.baseline is not None:
-        return [on_host(output) for output in ENGINES["baseline"](subject, inputs)[0]()]
-    engine = "onnxruntime" if subject.target == "cpu" else "torch"
-    call = ENGINES[engine](replace(subject, target="cpu", precision="fp32"), inputs)[0]
-    return [on_host(output) for output in call()]
+    engine, inputs = "baseline", dict(samples[0])
+    if subject.baseline is None:
+        engine = "onnxruntime" if subject.target == "cpu" else "torch"
+        subject = replace(subject, target="cpu", precision="fp32")
+    return outputs_for(samples, ENGINES[engine](subject, inputs)[0], inputs)
 
 
 def one_cpu_per_core() -> list[int]:
@@ -152,16 +164,18 @@ def relative_error(outputs: Sequence[Array], expected: Sequence[Array]) -> float
 
 
 def compare(
-    subject: Subject, engines: Sequence[str], inputs: Inputs, rounds: int
+    subject: Subject, engines: Sequence[str], samples: Sequence[Inputs], rounds: int
 ) -> dict[str, Result]:
-    with taking_turns(subject, engines, inputs) as in_turn:
-        outputs, times = in_turn(outputs_of), [in_turn(time_round) for _ in range(rounds)]
-    expected = reference_outputs(subject, inputs)
+    """The last sample is timed."""
+    with taking_turns(subject, engines, samples[0]) as in_turn:
+        outputs = in_turn(partial(outputs_for, samples))
+        times = [in_turn(time_round) for _ in range(rounds)]
+    expected = reference_outputs(subject, samples)
 
     def result(engine: str) -> Result:
         low, median, high = np.quantile([each[engine] for each in times], [0.25, 0.5, 0.75])
-        error = relative_error(outputs[engine], expected)
+        errors = list(map(relative_error, outputs[engine], expected))
         paired = np.median([each[engine] / each[engines[0]] for each in times])
-        return Result(float(median), float(low), float(high), error, float(paired))
+        return Result(*map(float, (median, low, high, np.mean(errors), max(errors), paired)))
 
     return {engine: result(engine) for engine in engines}

@@ -62,7 +62,7 @@ def _row(
     seconds = time.perf_counter() - start
     module.save(folder / "module.so")
     subject = Subject(model, source, folder / "module.so", None, "cpu", threads, "fp32")
-    results = compare(subject, ["fusetune", *peers], {"x": x.numpy()}, options.rounds)
+    results = compare(subject, ["fusetune", *peers], [{"x": x.numpy()}], options.rounds)
     times = " | ".join(f"{each.median_ms:.3g}" for each in results.values())
     speedup = min(results[each].paired_ratio for each in peers)
     about = f"{name} | {batch} | {threads} | {seconds:.1f} s | {len(module.kernels)}"
