@@ -12,7 +12,7 @@ from fusetune.core.quantization import Quantized
 from fusetune.frontends.model import Model
 from fusetune.fusion.ir.graph import Graph
 from fusetune.mixing.calibration import MOST_LOSS, Calibrator
-from fusetune.mixing.frontier import Frontier, Option
+from fusetune.mixing.frontier import Frontier, Option, Pick, plan_of
 from fusetune.mixing.samples import Samples
 from fusetune.mixing.simulation import Simulation
 from fusetune.mixing.sites import Site, Sites, siblings
@@ -37,19 +37,19 @@ class Goal:
 
 @dataclass(frozen=True)
 class Choice:
-    """The plan after `count` steps of the frontier. If it `saw_all`, no sample was held back."""
+    """If it `saw_all`, no sample was held back."""
 
     sites: Sites
     samples: Samples
     integers: Mapping[Hashable, Integers]
     times: Times
     frontier: Frontier
-    count: int
+    pick: Pick
     saw_all: bool
 
     @property
     def ways(self) -> Plan:
-        return {**dict.fromkeys(self.sites, EXACT), **self.frontier.plan(self.count)}
+        return {**dict.fromkeys(self.sites, EXACT), **plan_of(self.pick)}
 
 
 def choose_plan(
@@ -76,11 +76,12 @@ def choose_plan(
     else:
         times = as_asked(model, sites, offers)
     groups = [_options(keys, offers, times) for keys in _decided_together(sites)]
-    frontier, blind, count = Frontier(simulation, groups, samples.judging), 0, 0
+    frontier = Frontier(simulation, groups, samples.judging)
+    blind = pick = frontier.fastest
     if goal.limit is not None:
-        blind = frontier.within(_MARGIN * goal.limit, samples.judging)
-        count = frontier.within(goal.limit, samples.held_back, blind)
-    return Choice(sites, samples, integers, times, frontier, count, count != blind)
+        blind = frontier.within(_MARGIN * goal.limit, samples.judging, pick)
+        pick = frontier.within(goal.limit, samples.held_back, blind)
+    return Choice(sites, samples, integers, times, frontier, pick, pick != blind)
 
 
 def _ways(model: Model, site: Site, integers: Integers | None, goal: Goal) -> Iterator[Way]:

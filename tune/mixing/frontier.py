@@ -2,16 +2,15 @@
 
 A layer's own loss does not tell its harm: later layers may cancel all of its result but the noise.
 So the model is run with each option alone. The noises are nearly independent, and their squares add
-up. Each step then gives one group a slower way, that which saves most harm for its time.
+up, as the times do. That makes it a knapsack problem.
 """
 
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
-from itertools import pairwise
+from functools import partial
 
 import numpy as np
 
@@ -21,8 +20,9 @@ from fusetune.mixing.samples import Inputs
 from fusetune.mixing.simulation import Simulation
 from fusetune.mixing.ways import Plan
 
-_RUINED = 1e3
-"""An error that is not finite counts as this."""
+_LEAST_ERROR, _RUINED = 1e-15, 1e3
+"""No rounding is free of harm, and an error that is not finite counts as the second."""
+_MOST_PLANS = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,84 +34,101 @@ class Option:
     seconds: float
 
 
-class Frontier:
-    """Each of the `groups` lists its exact option first. Harms are measured on that of the
-    `samples` which the fastest plan serves worst.
+Pick = tuple[Option, ...]
+"""An option for each group."""
 
-    A plan is known by the count of the steps that lead to it.
+
+def plan_of(pick: Pick) -> Plan:
+    return {key: way for each in pick for key, way in each.plan.items()}
+
+
+class Frontier:
+    """Each of the `groups` lists its exact option first. An option's harm is the worst that one of
+    the `samples` has shown.
     """
 
     def __init__(
         self, simulation: Simulation, groups: Sequence[Sequence[Option]], samples: Sequence[Inputs]
     ) -> None:
         self._simulation, self._samples = simulation, samples
-        self._exact: dict[int, list[Array]] = {}
-        self._errors: dict[tuple[int, int], float] = {}
-        faster = ([own[0], *(x for x in own if x.seconds < own[0].seconds)] for own in groups)
-        self._groups = [sorted(own, key=lambda each: each.seconds) for own in faster]
+        self._groups = [[own[0], *(x for x in own if x.seconds < own[0].seconds)] for own in groups]
+        self.exact = tuple(own[0] for own in groups)
+        self.fastest = tuple(min(own, key=lambda each: each.seconds) for own in self._groups)
+        self._expected: dict[int, list[Array]] = {}
+        self._errors: dict[tuple[Pick, int], float] = {}
+        self._harms: dict[Option, float] = {}
+        self._measured: set[tuple[Option, int]] = set()
 
-    @cached_property
-    def harms(self) -> dict[Option, float]:
-        """The model's squared error, with each option alone."""
-        harms = {each: 0.0 for own in self._groups for each in own}
-        if lossy := [each for each in harms if each.plan]:
-            worst = max(self._samples, key=partial(self._simulated, 0))
-            for n, outputs in self._simulation.each_alone(worst, [x.plan for x in lossy]):
-                harms[lossy[n]] = self._error_of(outputs, worst) ** 2
-        return harms
+    def within(self, limit: float, samples: Sequence[Inputs], start: Pick) -> Pick:
+        """Return `start` or a slower pick, that is within the limit on each sample.
 
-    def _error_of(self, outputs: Sequence[Array], sample: Inputs) -> float:
-        if id(sample) not in self._exact:
-            self._exact[id(sample)] = self._simulation.outputs(sample, {})
-        return float(np.fmin(largest_error(outputs, self._exact[id(sample)]), _RUINED))
+        A sample that rules one out may suffer from other layers than those seen so far, so that
+        pick's options are then measured on it too, and the search is made again.
+        """
+        if self._worst(start, samples)[0] <= limit:
+            return start
+        pick, failed = self._bisected(limit, samples, start)
+        if self._measure(failed, self._worst(failed, samples)[1]):
+            pick = min(pick, self._bisected(limit, samples, start)[0], key=seconds_of)
+        return pick
 
-    def _simulated(self, count: int, sample: Inputs) -> float:
-        if (key := (count, id(sample))) not in self._errors:
-            outputs = self._simulation.outputs(sample, self.plan(count))
-            self._errors[key] = self._error_of(outputs, sample)
+    def _bisected(self, limit: float, samples: Sequence[Inputs], start: Pick) -> tuple[Pick, Pick]:
+        """Return a pick that was seen to suffice or is exact, and the one before it."""
+        picks = [start, *(x for x in self.picks() if seconds_of(x) > seconds_of(start))]
+        order = sorted(samples, key=partial(self._error, start), reverse=True)
+        count = bisect_left(
+            picks, True, lo=1, key=lambda pick: all(self._error(pick, x) <= limit for x in order)
+        )
+        return [*picks, self.exact][count], picks[count - 1]
+
+    def harm(self, option: Option) -> float:
+        """Return the model's squared error, with that option alone."""
+        if option.plan and not self._harms:
+            options = (each for own in self._groups for each in own)
+            self._measure(options, self._worst(self.fastest, self._samples)[1])
+        return self._harms.get(option, 0)
+
+    def predicted(self, pick: Pick) -> float:
+        return float(np.sqrt(sum(map(self.harm, pick))))
+
+    def picks(self) -> list[Pick]:
+        """Add one group after another, and keep some of the picks that no other beats."""
+        numbers, seconds, harms = np.zeros((1, 0), int), np.zeros(1), np.zeros(1)
+        for own in self._groups:
+            seconds = np.add.outer(seconds, [each.seconds for each in own]).ravel()
+            harms = np.add.outer(harms, list(map(self.harm, own))).ravel()
+            order = np.lexsort((harms, seconds))
+            kept = order[np.diff(np.minimum.accumulate(harms[order]), prepend=np.inf) < 0]
+            kept = kept[np.unique(np.linspace(0, len(kept) - 1, _MOST_PLANS).round().astype(int))]
+            numbers = np.column_stack([numbers[kept // len(own)], kept % len(own)])
+            seconds, harms = seconds[kept], harms[kept]
+        return [tuple(map(list.__getitem__, self._groups, row)) for row in numbers.tolist()]
+
+    def _measure(self, options: Iterable[Option], sample: Inputs) -> bool:
+        """Tell whether any of them was new on this sample."""
+        new = [each for each in options if each.plan and (each, id(sample)) not in self._measured]
+        for n, outputs in self._simulation.each_alone(sample, [each.plan for each in new]):
+            error = max(self._error_of(outputs, sample), _LEAST_ERROR)
+            self._harms[new[n]] = max(self._harms.get(new[n], 0), error**2)
+            self._measured.add((new[n], id(sample)))
+        return bool(new)
+
+    def _worst(self, pick: Pick, samples: Sequence[Inputs]) -> tuple[float, Inputs]:
+        sample = max(samples, key=partial(self._error, pick))
+        return self._error(pick, sample), sample
+
+    def _error(self, pick: Pick, sample: Inputs) -> float:
+        if not (plan := plan_of(pick)):
+            return 0
+        if (key := (pick, id(sample))) not in self._errors:
+            self._errors[key] = self._error_of(self._simulation.outputs(sample, plan), sample)
         return self._errors[key]
 
-    @cached_property
-    def _steps(self) -> list[tuple[int, Option]]:
-        rated = []
-        for number, own in enumerate(self._groups):
-            hull = [own[0]]
-            while slower := own[own.index(hull[-1]) + 1 :]:
-                hull.append(max(slower, key=lambda each: self._worth(hull[-1], each)))
-            rated += [(self._worth(*pair), number, pair[1]) for pair in pairwise(hull)]
-        return [(number, each) for _, number, each in sorted(rated, key=lambda step: -step[0])]
+    def _error_of(self, outputs: Sequence[Array], sample: Inputs) -> float:
+        if id(sample) not in self._expected:
+            self._expected[id(sample)] = self._simulation.outputs(sample, {})
+        return float(np.fmin(largest_error(outputs, self._expected[id(sample)]), _RUINED))
 
-    def _worth(self, faster: Option, slower: Option) -> float:
-        lost = max(slower.seconds - faster.seconds, np.finfo(np.float32).tiny.item())
-        return (self.harms[faster] - self.harms[slower]) / lost
 
-    @property
-    def length(self) -> int:
-        return len(self._steps)
-
-    def options(self, count: int) -> list[Option]:
-        taken = dict(self._steps[:count] if count else ())
-        return [taken.get(number, own[0]) for number, own in enumerate(self._groups)]
-
-    def plan(self, count: int) -> Plan:
-        return {key: way for each in self.options(count) for key, way in each.plan.items()}
-
-    def error(self, count: int) -> float:
-        """Return it as the harms predict it."""
-        return float(np.sqrt(sum(self.harms[each] for each in self.options(count))))
-
-    def predicted(self, limit: float) -> int:
-        counts = range(self.length)
-        return bisect_left(counts, True, key=lambda count: self.error(count) <= limit)
-
-    def within(self, limit: float, samples: Sequence[Inputs], least: int = 0) -> int:
-        """Return a count from `least` on, whose plan is within the limit on each sample."""
-        worst_first = sorted(samples, key=partial(self._simulated, least), reverse=True)
-
-        def suffices(count: int) -> bool:
-            return all(self._simulated(count, each) <= limit for each in worst_first)
-
-        if not self.plan(least) or suffices(least):
-            return least
-        # Bisection ends at a count that it has seen to suffice, or at the exact plan.
-        return bisect_left(range(self.length), True, lo=least + 1, key=suffices)
+def seconds_of(pick: Pick) -> float:
+    return sum(each.seconds for each in pick)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from fusetune.mixing.calibration import MOST_LOSS
 from fusetune.mixing.choice import Choice, Goal
+from fusetune.mixing.frontier import Pick, seconds_of
 from fusetune.mixing.ways import EXACT
 
 _OTHER_TOLERANCES = (0.1, 0.3, 1, 3, 10)
@@ -34,26 +35,30 @@ class Mix:
 def mix_of(choice: Choice, tolerance: float) -> Mix:
     frontier, rest = choice.frontier, choice.times[None][EXACT.label]
 
-    def seconds(count: int) -> float:
-        return rest + sum(each.seconds for each in frontier.options(count)) or 1
+    def seconds(pick: Pick) -> float:
+        return rest + seconds_of(pick) or 1
 
     layers = tuple(
         LayerChoice(
             tuple(choice.sites[key].name for key in each.keys),
             next(iter(each.plan.values()), EXACT).label,
-            each.seconds / seconds(choice.count),
-            frontier.harms[each] ** 0.5,
+            each.seconds / seconds(choice.pick),
+            frontier.harm(each) ** 0.5,
         )
-        for each in frontier.options(choice.count)
+        for each in choice.pick
         if not choice.sites[each.keys[0]].is_table
     )
-    # Where the limit decided, it has shown how far the samples lie from the predictions.
-    reach = frontier.error(choice.count) if choice.count else 0
-    reach = reach or max(frontier.error(choice.count), tolerance)
-    counts = {n: frontier.predicted(n * reach) for n in _OTHER_TOLERANCES} | {1: choice.count}
-    exact = seconds(frontier.length)
-    speedups = ((float(f"{n * tolerance:.6g}"), exact / seconds(x)) for n, x in counts.items())
-    return Mix(layers, tuple(each for each in speedups if each[0] <= max(tolerance, 1)))
+    # Where the tolerance has decided, it has shown how far the samples lie from the predictions.
+    own, picks = frontier.predicted(choice.pick), frontier.picks()
+    reach = own if own and choice.pick != frontier.fastest else max(own, tolerance)
+
+    def speedup(factor: float) -> float:
+        fitting = (each for each in picks if frontier.predicted(each) <= factor * reach)
+        pick = choice.pick if factor == 1 else next(fitting)
+        return seconds(frontier.exact) / seconds(pick)
+
+    factors = (each for each in _OTHER_TOLERANCES if each <= max(1 / tolerance, 1))
+    return Mix(layers, tuple((float(f"{n * tolerance:.6g}"), speedup(n)) for n in factors))
 
 
 def notes_on(

@@ -43,12 +43,11 @@ class Simulation:
         self, inputs: Inputs, plans: Sequence[Plan]
     ) -> Iterator[tuple[int, list[Array]]]:
         """Give each plan's number and outputs. What comes before its first call is shared."""
-        readings, firsts = zip(*map(self._rounding, plans), strict=True)
-        exact = self._interpreter.start(inputs)
-        for number in np.argsort(firsts, kind="stable").tolist():
+        roundings, exact = enumerate(map(self._rounding, plans)), self._interpreter.start(inputs)
+        for number, (reading, first) in sorted(roundings, key=lambda each: each[1][1]):
             with np.errstate(all="ignore"):
-                exact = self._interpreter.advance(exact, self._product, None, firsts[number])
-                done = self._interpreter.advance(exact, self._product, readings[number])
+                exact = self._interpreter.advance(exact, self._product, None, first)
+                done = self._interpreter.advance(exact, self._product, reading)
             yield number, self._interpreter.outputs(done)
 
     def watch(self, inputs: Inputs, see: Callable[[Hashable, Array, Array], None]) -> None:

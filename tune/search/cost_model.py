@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -115,7 +115,7 @@ class CostModel:
         return np.asarray(self._uncorrected(table) + correction, np.float64)
 
     def _train(self, records: Sequence[Record]) -> xgboost.Booster | None:
-        rows, seconds, sources = [], [], []
+        rows, seconds, sources, models = [], [], [], []
         for record in self._sample(records):
             assert isinstance(record.outcome, Timing)
             if schedule := self._validator.schedule(record):
@@ -133,12 +133,16 @@ class CostModel:
                     seconds.append(record.outcome.seconds)
                     source = f"{record.device}, {record.revision}, {record.outcome.method}"
                     sources.append("" if is_own else source)
+                    models.append(record.device.model)
         if len(rows) < _FEWEST_SAMPLES:
             return None
         table, origins = Features(records[0].template, np.array(rows)), np.array(sources)
         errors = np.log(seconds) - self._uncorrected(table)
         # Other devices' times are on other scales, and only their ranking carries over.
-        level = float(np.median(errors[origins == ""] if "" in sources else errors))
+        # Templates compete, so all take their scale from one device, as far as it has their times.
+        counts = Counter(each.device.model for own in self._records.values() for each in own)
+        is_usual = np.array(models) == max(sorted(set(models)), key=counts.__getitem__)
+        level = float(np.median(errors[origins == "" if "" in sources else is_usual]))
         for source in set(sources) - {""}:
             errors[origins == source] += level - np.median(errors[origins == source])
         weights = np.where((origins == "") | ("" not in sources), 1, _FOREIGN_WEIGHT)
