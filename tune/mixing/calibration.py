@@ -82,7 +82,7 @@ class Calibrator:
                 encoding = self._encoding(own[0], seen, factors)
                 for key, layer in zip(keys, own, strict=True):
                     offers[key].append(Integers(self._weights(layer, factors), encoding, factors))
-        judged, chosen = self._judged(offers), {}
+        judged, chosen = self._judged(offers), dict[Hashable, Integers]()
         for keys in filter(None, groups):
             plain, evened = (np.mean([judged[key][i].loss for key in keys]) for i in (0, -1))
             pick = -1 if evened < _WORTH_EVENING * plain else 0

@@ -15,7 +15,7 @@ from fusetune.fusion.kernels.lower_precision import stored_as
 
 def narrow_tensors(graph: FusedGraph) -> FusedGraph:
     wanted: dict[int, set[str | None]] = defaultdict(set)
-    wide = {each.buffer for each in (*graph.results, *graph.taps)}
+    wide = {each.buffer for each in graph.results} | {each.buffer for each in graph.taps}
     for call in graph.calls:
         for position, buffer in enumerate(call.inputs):
             wanted[buffer].add(None if position else _rounding(call.workload))
