@@ -73,6 +73,7 @@ def test_a_hopeful_simulation_is_caught_on_the_module(monkeypatch, even_times):
     network, x = one_layer_matters(), torch.randn(64, 128)
     module = fusetune.build(network, x, precision="auto", tolerance=2e-3, target="cpu")
     assert max(module.source_error, error_of(module, network, x)) < 2e-3
+    assert integer_kernels(module) == 2
 
 
 def test_a_wrong_kernel_before_a_quantiser_is_refused(monkeypatch, even_times):
@@ -98,7 +99,7 @@ def doubling_before_a_quantiser(write):
 
 def test_a_tolerance_that_float32_cannot_keep_is_refused():
     network, x = nn.Linear(512, 64).eval(), torch.randn(64, 512)
-    with pytest.raises(fusetune.FusetuneError, match="even in float32"):
+    with pytest.raises(fusetune.FusetuneError, match="every layer in float32"):
         fusetune.build(network, x, precision="auto", tolerance=1e-12, target="cpu")
 
 

@@ -115,8 +115,8 @@ def with_plan(model: Model, graph: Graph, sites: Sites, plan: Plan) -> Model:
         branches=(),
         weightless=weightless.precision if isinstance(weightless, Floats) else None,
     )
-    model = replace(model, traced=traced, resized=None, reweighted=None, unrounded=None)
+    model = replace(model, traced=traced, resized=None, reweighted=None)
     if all(isinstance(way, Floats) for way in plan.values()):
         return model
     reference = SameIntegers(Interpreter(graph, model, [*graph.taps.values()]), [*graph.taps])
-    return replace(model, reference=reference, steered=reference.steered)
+    return replace(model, reference=reference, steered=reference.steered, unrounded=None)

@@ -34,11 +34,14 @@ from fusetune.tir.sizes import deciding
 
 @dataclass(frozen=True)
 class Converted:
-    """`held_back` has the user's values of some inputs, on which to report the error."""
+    """`held_back` has the user's values of some inputs, on which to report the error. The
+    simulation expects `simulated` of those.
+    """
 
     models: list[Model]
     held_back: Sequence[Inputs] = ({},)
     mix: Mix | None = None
+    simulated: float = 0
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,7 @@ class Conversion:
             )
         if first.steered:
             note = f"the model is quantised already, so --precision {name} changes nothing"
-            return Converted([replace(each, notes=(*each.notes, note)) for each in models])
+            return Converted([replace(each, notes=(*each.notes, note)) for each in models], ())
         if self.calibration is None:
             sized = first.at(typical_sizes(first.sizing.ranges))
         else:
@@ -95,6 +98,7 @@ class Conversion:
             [replace(each, notes=notes) for each in made],
             held_back or [_real(typical_sizing, None)],
             mix_of(usual, self.tolerance) if goal.timer else None,
+            usual.frontier.worst(usual.pick, usual.samples.held_back)[0] if limit else 0,
         )
 
     def _choice(

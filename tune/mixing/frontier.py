@@ -65,10 +65,10 @@ class Frontier:
         A sample that rules one out may suffer from other layers than those seen so far, so that
         pick's options are then measured on it too, and the search is made again.
         """
-        if self._worst(start, samples)[0] <= limit:
+        if self.worst(start, samples)[0] <= limit:
             return start
         pick, failed = self._bisected(limit, samples, start)
-        if self._measure(failed, self._worst(failed, samples)[1]):
+        if self._measure(failed, self.worst(failed, samples)[1]):
             pick = min(pick, self._bisected(limit, samples, start)[0], key=seconds_of)
         return pick
 
@@ -85,7 +85,7 @@ class Frontier:
         """Return the model's squared error, with that option alone."""
         if option.plan and not self._harms:
             options = (each for own in self._groups for each in own)
-            self._measure(options, self._worst(self.fastest, self._samples)[1])
+            self._measure(options, self.worst(self.fastest, self._samples)[1])
         return self._harms.get(option, 0)
 
     def predicted(self, pick: Pick) -> float:
@@ -113,7 +113,7 @@ class Frontier:
             self._measured.add((new[n], id(sample)))
         return bool(new)
 
-    def _worst(self, pick: Pick, samples: Sequence[Inputs]) -> tuple[float, Inputs]:
+    def worst(self, pick: Pick, samples: Sequence[Inputs]) -> tuple[float, Inputs]:
         sample = max(samples, key=partial(self._error, pick))
         return self._error(pick, sample), sample
 

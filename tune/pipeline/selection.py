@@ -10,8 +10,7 @@ from fusetune.core.errors import FusetuneError
 from fusetune.frontends.model import Model
 from fusetune.fusion.ir.fused import FusedGraph
 from fusetune.measure.race import Race
-from fusetune.mixing.report import Mix
-from fusetune.mixing.samples import Inputs
+from fusetune.mixing.convert import Converted
 from fusetune.pipeline.fallback import Fallback
 from fusetune.pipeline.make_module import Draft, make_module
 from fusetune.pipeline.progress import Reporter
@@ -39,8 +38,7 @@ class Candidates:
     """The first model as it was imported, before any quantisation."""
     verifier: Verifier | None
     """There is none if the module cannot run on this machine."""
-    held_back: Sequence[Inputs]
-    mix: Mix | None
+    converted: Converted
 
 
 @dataclass

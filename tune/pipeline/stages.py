@@ -88,6 +88,8 @@ class Outcome:
     error: float | None
     quantization_error: float | None
     """Relative to the model before it was quantised."""
+    simulated_error: float
+    """What the choice of the layers' precisions expected that to be."""
     mix: Mix | None
     records: str
     """What the user's records did for the module, if there are any."""
@@ -196,7 +198,7 @@ def _within_tolerance(request: Request, reporter: Reporter) -> tuple[Outcome, Se
         if not conversion.tolerance < min(error := outcome.quantization_error or 0, 1):
             break
         reporter.stage(f"the module's error is {error:.1e}, so its layers are chosen again")
-        share = conversion.share * caution * conversion.tolerance / error
+        share = caution * outcome.simulated_error / error
         conversion, search = replace(conversion, share=share), outcome.search
         outcome, inputs = _with_source_error(
             replace(request, conversion=conversion, budget=None), reporter
@@ -204,7 +206,7 @@ def _within_tolerance(request: Request, reporter: Reporter) -> tuple[Outcome, Se
         outcome = replace(outcome, search=search)
     if conversion and conversion.tolerance < min(error := outcome.quantization_error or 0, 1):
         raise FusetuneError(
-            f"even in float32, the module's error is {error:.1e}; give a larger --tolerance"
+            f"even with every layer in float32, the module's error is {error:.1e}; give a larger --tolerance"
         )
     return outcome, inputs
 
@@ -249,7 +251,7 @@ def _built(request: Request, reporter: Reporter) -> tuple[Outcome, Sequence[Inpu
     inputs = candidates.verifier.typical_inputs if candidates.verifier else []
     if not inputs or not (request.fusion.quantization or request.conversion):
         return outcome, inputs, []
-    judged = ({**inputs[0], **each} for each in candidates.held_back)
+    judged = ({**inputs[0], **each} for each in candidates.converted.held_back)
     return outcome, inputs, [Sample(x, candidates.original.reference(x)) for x in judged]
 
 
@@ -261,7 +263,7 @@ def _candidates(request: Request, setting: Setting, reporter: Reporter) -> Candi
     can_run = not backend.obstacle(backend.ptx_release)
     verifier = Verifier(request, backend, models, graphs) if can_run else None
     tasks = make_tasks(graphs, backend.device)
-    return Candidates(models, graphs, tasks, original, verifier, converted.held_back, converted.mix)
+    return Candidates(models, graphs, tasks, original, verifier, converted)
 
 
 def _tuned(
@@ -317,7 +319,8 @@ def _outcome(
         reference=models[0].reference.name,
         error=verdict.error if verdict else None,
         quantization_error=None,
-        mix=selection.candidates.mix,
+        simulated_error=selection.candidates.converted.simulated,
+        mix=selection.candidates.converted.mix,
         records=records_summary(setting.index, draft.choices, setting.device),
         notes=(*notes, *selection.notes, *schedule_notes(draft.choices, backend)),
         cautions=(*setting.cautions, *(verdict.notes if verdict else [unverified])),
