@@ -21,7 +21,7 @@ from fusetune.core.quantization import Quantization
 from fusetune.core.region import Region
 from fusetune.core.signature import TensorSpec
 from fusetune.core.size import Range
-from fusetune.core.state import State
+from fusetune.core.state import POSITION, State
 from fusetune.core.words import FORMS
 from fusetune.formats.generation import Generation
 from fusetune.formats.manifest import Decoder
@@ -134,7 +134,7 @@ class _Import:
         (ids,), context = inputs, self.decoder.context
         vocabulary = self.hollow.model.get_input_embeddings().weight.shape[0]
         with translating("the decoder"):
-            start = new_state(State(TensorSpec("position", (), "int64"), np.array(0, np.int64)))
+            start = new_state(State(TensorSpec(POSITION, (), "int64"), np.array(0, np.int64)))
             require(start + ids.size, 0, context + 1, "the counts of all tokens")
             positions = emit_kernel("positions", _positions, start, count=ids.size, context=context)
             positions.below = context

@@ -1,6 +1,7 @@
 """`fusetune generate`, its prompts and its sampling."""
 
 import copy
+import io
 import json
 import subprocess
 import sys
@@ -56,9 +57,12 @@ def generated(capsys, path, prompt, *options):
     return output.err if status else json.loads(output.out)
 
 
+def turns(*messages):
+    return [{"role": role, "content": text} for role, text in messages]
+
+
 def chat_ids(tokenizer, *messages):
-    turns = [{"role": role, "content": text} for role, text in messages]
-    return tokenizer.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]
+    return tokenizer.apply_chat_template(turns(*messages), add_generation_prompt=True)["input_ids"]
 
 
 def test_greedy_text_is_that_of_transformers_and_needs_no_torch(saved):
@@ -83,16 +87,87 @@ def test_it_stops_at_an_end_token_and_at_the_context(saved, capsys):
     assert (full["stop"], len(full["tokens"])) == ("context", 3)
 
 
+def greedy(model, ids, count):
+    tokens = model.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=count)[
+        0, len(ids) :
+    ]
+    return [each for each in tokens.tolist() if each not in model.generation_config.eos_token_id]
+
+
+def test_the_method_takes_text_messages_ids_and_lists_of_them(saved):
+    (model, tokenizer, path), options = saved, {"max_tokens": 6, "temperature": 0}
+    module, said = fusetune.load(path), [("user", "a"), ("bot", "b"), ("user", "cd")]
+    ids = [chat_ids(tokenizer, ("user", "a")), chat_ids(tokenizer, *said), [7, 9, 40]]
+    prompts = ["a", turns(*said), ids[2]]
+    expected = [greedy(model, each, 6) for each in ids]
+    assert [module.generate(each, **options).tokens for each in prompts] == expected
+    assert [each.tokens for each in module.generate(prompts, **options)] == expected
+    for form in (np.array(ids[2]), torch.tensor([ids[2]])):
+        assert module.generate(form, **options).tokens == expected[2]
+    assert "".join(module.stream("a", **options)) == module.generate("a", **options).text != ""
+    assert module.generate([]) == []
+
+
+def test_an_instance_reads_only_what_it_does_not_hold(saved, monkeypatch):
+    (model, _, path), read, options = saved, [], {"max_tokens": 3, "temperature": 0}
+    instance, start = fusetune.load(path).instance(), list(range(10, 40))
+    results = instance._results
+    monkeypatch.setattr(instance, "_results", lambda x, _: read.append(x[0].size) or results(x, _))
+    for ending, new in (([5, 6], 32), ([8], 1), ([8], 1)):
+        read.clear()
+        tokens = instance.generate(start + ending, **options).tokens
+        assert (tokens, read[0]) == (greedy(model, start + ending, 3), new)
+    # These take the place of tokens that it knew.
+    instance.rewind(instance.length - 20)
+    instance(np.array([[3] * 15]))
+    assert instance.generate(start, **options).tokens == greedy(model, start, 3)
+
+
+def test_streams_of_one_instance_may_take_turns(saved):
+    instance, options = fusetune.load(saved[2]).instance(), {"max_tokens": 8, "temperature": 0}
+    expected = [instance.generate(each, **options).tokens for each in ("ab", "ac")]
+    streams = [instance.stream(each, **options) for each in ("ab", "ac")]
+    assert list(zip(*streams, strict=False))
+    assert [each.finish().tokens for each in streams] == expected
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "message"),
+    [
+        (np.ones((2, 3), int), {}, "token ids of the shape"),
+        ([1.5], {}, "token ids of the shape"),
+        (None, {}, "a prompt is text"),
+        ([100_000], {}, "100000"),
+        ([{"content": "a"}], {}, "with a 'role'"),
+        (turns(("user", "a")), {"raw": True}, "needs a chat template"),
+        ("a", {"max_tokens": 2.5}, "--max-tokens must be"),
+    ],
+)
+def test_the_method_names_the_cause_of_bad_input(saved, prompt, options, message):
+    with pytest.raises(fusetune.FusetuneError, match=message):
+        fusetune.load(saved[2]).generate(prompt, **options)
+
+
+def test_with_no_prompt_the_command_chats(saved, capsys, monkeypatch):
+    model, tokenizer, path = saved
+    monkeypatch.setattr(sys, "stdin", io.StringIO("a\r\n\nb"))
+    assert main(["generate", path, "--temperature=0", "--max-tokens=2", "--json"]) == 0
+    first, second = map(json.loads, capsys.readouterr().out.strip().split("\n"))
+    said = ("user", "a"), ("assistant", first["text"]), ("user", "b")
+    assert first["tokens"] == greedy(model, chat_ids(tokenizer, said[0]), 2)
+    assert second["tokens"] == greedy(model, chat_ids(tokenizer, *said), 2)
+
+
 def test_a_seed_repeats_a_sample(saved, capsys):
     runs = [generated(capsys, saved[2], "a", "--seed", seed)["tokens"] for seed in "112"]
     assert runs[0] == runs[1] != runs[2]
 
 
 def test_a_message_is_templated_as_by_transformers_and_stays_text(saved):
-    tokenizer, prompts = saved[1], Prompts(fusetune.load(saved[2]).decoder)
-    text = "{{ 1 + 1 }} \\1\n"
-    assert prompts.chat(text, "be") == chat_ids(tokenizer, ("system", "be"), ("user", text))
-    tokens = prompts.chat("a</s><s>b")
+    tokenizer, prompts = saved[1], Prompts(fusetune.load(saved[2]).decoder.tokenizer)
+    said = ("system", "be"), ("user", "{{ 1 + 1 }} \\1\n")
+    assert prompts.chat(turns(*said)) == chat_ids(tokenizer, *said)
+    tokens = prompts.chat(turns(("user</s>", "a</s><s>b")))
     assert (tokens.count(1), tokens.count(2)) == (2, 1) and "a</s><s>b" in tokenizer.decode(tokens)
 
 

@@ -13,6 +13,8 @@ from fusetune.core.signature import TensorSpec
 from fusetune.core.size import most
 
 _ALIGNMENT = 256
+POSITION, CACHES = "position", ("keys_", "values_")
+"""In a decoder's state: the count of its tokens, and how the names of its caches begin."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -206,7 +206,8 @@ def _within_tolerance(request: Request, reporter: Reporter) -> tuple[Outcome, Se
         outcome = replace(outcome, search=search)
     if conversion and conversion.tolerance < min(error := outcome.quantization_error or 0, 1):
         raise FusetuneError(
-            f"even with every layer in float32, the module's error is {error:.1e}; give a larger --tolerance"
+            f"even with every layer in float32, the module's error is {error:.1e}; give a "
+            "larger --tolerance"
         )
     return outcome, inputs
 

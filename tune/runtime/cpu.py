@@ -124,6 +124,9 @@ class _LauncherExecutor:
     def fill(self, new: _LauncherExecutor) -> None:
         self._state.fill(new._state)
 
+    def setter(self, offset: int) -> Callable[[int], None]:
+        return partial(self._state.set, offset)
+
     def synchronize(self) -> None:
         """A CPU's kernel has ended when its call returns."""
 

@@ -6,7 +6,7 @@ import ctypes
 
 import numpy as np
 
-from fusetune.core.state import lay_out_state, runs_of
+from fusetune.core.state import CACHES, lay_out_state, runs_of
 from fusetune.formats.manifest import Manifest
 
 _PAGE_BYTES = 4096
@@ -21,7 +21,7 @@ class CpuState:
         memory = memoryview((ctypes.c_char * (pages * _PAGE_BYTES)).from_address(address)).cast("B")
         self._pages = np.frombuffer(memory, np.uint64).reshape(pages, -1)
         # A decoder reads its caches only up to its position, so that is all that has to go back.
-        caches = ("keys_", "values_") if manifest.decoder else ()
+        caches = CACHES if manifest.decoder else ()
         pairs = zip(manifest.state, places, strict=True)
         rest = [(spec.name, place) for spec, place in pairs if not spec.name.startswith(caches)]
         self._live = memory[rest[0][1].start : rest[-1][1].stop]
@@ -35,6 +35,9 @@ class CpuState:
     def undo(self) -> None:
         for live, marked in self._marks:
             live[:] = marked
+
+    def set(self, offset: int, number: int) -> None:
+        self._pages.reshape(-1)[offset // self._pages.itemsize] = number
 
     def fill(self, new: CpuState) -> None:
         """Copy it into one that was never used. Pages that are still empty take no memory."""

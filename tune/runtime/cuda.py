@@ -108,6 +108,11 @@ class CudaExecutor:
         with _reporting():
             self._graphs.fill(new._graphs)
 
+    def setter(self, offset: int) -> Callable[[int], None] | None:
+        check_process()
+        own = self._graphs.setter(offset)
+        return own and _reporting()(own)
+
     def synchronize(self) -> None:
         check_process()
         with _reporting():

@@ -115,6 +115,10 @@ class GraphLauncher(Launcher):
             )
         self._function("copy")(self._session, new._session)
 
+    def setter(self, offset: int) -> Callable[[int], None] | None:
+        has_one = self._library.code.implements_function("fusetune_set", query_imports=True)
+        return partial(self._function("set"), self._session, offset) if has_one else None
+
     def _function(self, name: str) -> Any:
         return launcher_function(self._library.code, name)
 

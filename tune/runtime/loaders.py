@@ -55,6 +55,9 @@ class StatefulExecutor(Executor, Protocol):
     def fill(self, new: Self) -> None:
         """Give its state to another that has been reset, and has never run."""
 
+    def setter(self, offset: int) -> Callable[[int], None] | None:
+        """Return what writes an int64 at that byte of its state, unless its code is too old."""
+
 
 @dataclass(frozen=True)
 class ProgramNeeds:

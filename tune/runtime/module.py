@@ -10,15 +10,16 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO, NoReturn, Self, cast
+from typing import TYPE_CHECKING, Any, BinaryIO, NoReturn, Self, cast
 
 import numpy as np
 
-from fusetune.core.arrays import from_stored, numpy_dtype, stored_dtype, to_torch
+from fusetune.core.arrays import Array, from_stored, numpy_dtype, stored_dtype, to_torch
 from fusetune.core.errors import FusetuneError, UsageError
 from fusetune.core.nested import is_nested
 from fusetune.core.signature import TensorSpec
 from fusetune.core.size import Range, spelled_ranges
+from fusetune.core.state import CACHES, POSITION, lay_out_state
 from fusetune.formats.manifest import (
     Decoder,
     Kernel,
@@ -35,6 +36,9 @@ from fusetune.runtime.picker import VariantPicker
 from fusetune.runtime.written import require_writable, write_back
 from fusetune.system import driver, host
 from fusetune.system.files import replacing
+
+if TYPE_CHECKING:
+    from fusetune.text.generate import Stream
 
 _Packing = Callable[[Sequence[Any]], Any]
 """Gives a call's outputs the form in which they are returned."""
@@ -171,6 +175,29 @@ class Module:
         """Return an object that is called like the module, and has state of its own."""
         return Instance(self)
 
+    def generate(self, prompt: Any, **options: Any) -> Any:
+        """Return a decoder's reply, with its `text`, `tokens` and `stop`, or a list for a list.
+
+        A prompt is text, chat messages or token ids. `options` are those of `fusetune generate`.
+        """
+        from fusetune.text.request import is_batch
+
+        if not is_batch(prompt):
+            return self.stream(prompt, **options).finish()
+        own = as_instance(self)
+        return [each.finish() for each in [own.stream(one, **options) for one in prompt]]
+
+    def stream(self, prompt: Any, **options: Any) -> Stream:
+        """Like `generate` for one prompt, giving each piece of text as it comes."""
+        from fusetune.text.request import start
+
+        return start(self._decoding(), as_instance(self)._logits_after, prompt, **options)
+
+    def _decoding(self) -> Decoder:
+        if self.decoder is None:
+            raise FusetuneError("this module is not a decoder; build the model with --context N")
+        return self.decoder
+
     def _runnable(self) -> Executor:
         if self._executor is None:
             raise FusetuneError(f"this module {self._obstacle}")
@@ -249,6 +276,8 @@ class Instance(Module):
         self._lock: Any = threading.RLock()
         # A signal can stop any step, so this is replaced as a whole and before the state changes.
         self._progress: _Progress = 0, None
+        self._known: Array = np.zeros(0, np.int64)
+        """The tokens that it begins with, as far as `generate` has given them."""
         with barrier():
             shared = cast(StatefulExecutor, module._runnable()) if self.state else None
             self._own = shared.instance() if shared else None
@@ -259,8 +288,58 @@ class Instance(Module):
         """Go back to the state that a new instance has."""
         if self._own:
             with barrier(), self._turn():
-                self._progress = 0, self._own.reset
-                self._settle()
+                self._go_back(0, self._own.reset)
+
+    def _go_back(self, tokens: int, change: Callable[[], None]) -> None:
+        self._known = self._known[:tokens]
+        self._progress = tokens, change
+        self._settle()
+
+    @property
+    def length(self) -> int:
+        """The count of the tokens that a decoder holds."""
+        self._decoding()
+        return self._progress[0]
+
+    def fork(self) -> Self:
+        """Return one that goes on from the same state, by itself."""
+        return self.__copy__()
+
+    def rewind(self, count: int) -> None:
+        """Have a decoder forget its last tokens."""
+        self._decoding()
+        with barrier(), self._turn():
+            tokens = self._settle()
+            if not (isinstance(count, int | np.integer) and 0 <= count <= tokens):
+                raise FusetuneError(f"it holds {tokens} token(s), so it cannot rewind by {count!r}")
+            if (move := self._mover) is None:
+                raise FusetuneError(
+                    "this decoder keeps other state than its cache, or was built for a GPU by an "
+                    "earlier fusetune, so it cannot rewind; reset it, or build it again"
+                )
+            self._go_back(left := tokens - int(count), partial(move, left))
+
+    @property
+    def _mover(self) -> Callable[[int], None] | None:
+        """What sets a decoder's position, if that is all that has to go back."""
+        places = zip(self.state, lay_out_state(self.state), strict=True)
+        others = {spec.name: place for spec, place in places if not spec.name.startswith(CACHES)}
+        is_alone = others.keys() == {POSITION}
+        return self._own.setter(others[POSITION].start) if self._own and is_alone else None
+
+    def _logits_after(self, tokens: Array) -> Array:
+        """Come to hold just these, reading only those that it does not begin with."""
+        with barrier(), self._turn():
+            count = min(len(self._known), len(tokens) - 1, self._settle())
+            shared = int(np.append(self._known[:count] == tokens[:count], False).argmin())
+            if shared < self.length:
+                change = self._mover if shared else None
+                assert self._own is not None
+                shared *= change is not None
+                self._go_back(shared, partial(change, shared) if change else self._own.reset)
+            (logits,) = self._in_turn([tokens[None, shared:]], _by_position, {})
+            self._known = tokens
+            return np.asarray(logits)
 
     def __copy__(self) -> Self:
         other = type(self)(self)
@@ -268,6 +347,7 @@ class Instance(Module):
             with barrier(), self._turn():
                 other._progress = self._settle(), None
                 self._own.fill(other._own)
+                other._known = self._known
         return other
 
     def _turn(self) -> Any:
@@ -289,9 +369,14 @@ class Instance(Module):
     def _compute(
         self, values: Sequence[Any], packed: _Packing, into: Mapping[int, Any] = {}
     ) -> Any:
-        if (own := self._own) is None:
+        if self._own is None:
             return super()._compute(values, packed, into)
-        turn, begun, ended = self._turn(), None, None
+        self._turn()
+        return self._in_turn(values, packed, into)
+
+    def _in_turn(self, values: Sequence[Any], packed: _Packing, into: Mapping[int, Any]) -> Any:
+        own, turn, begun, ended = self._own, self._lock, None, None
+        assert own is not None
         try:
             with barrier(), turn:
                 tokens = self._settle()

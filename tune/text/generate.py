@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from tokenizers.decoders import DecodeStream
 
+from fusetune.core.arrays import Array
 from fusetune.core.errors import FusetuneError
-from fusetune.formats.generation import Generation
-from fusetune.runtime.module import Module
+from fusetune.formats.manifest import Decoder
 from fusetune.text.penalties import Penalties
-from fusetune.text.sampling import Sampling
+
+LogitsAfter = Callable[[Array], Array]
+"""From all the tokens so far, to the logits of the next."""
 
 
 @dataclass(frozen=True)
@@ -34,54 +34,69 @@ class Generated:
     tokens_per_second: float | None
 
 
-def generate(
-    module: Module,
-    tokenizer: Any,
-    prompt: Sequence[int],
-    settings: Generation,
-    sampling: Sampling,
-    most: int,
-    rng: np.random.Generator,
-    show: Callable[[str], object],
-) -> Generated:
-    """`show` gets each new piece of text, in whole characters."""
-    assert module.decoder is not None
-    decoder, instance, room = (
-        module.decoder,
-        module.instance(),
-        module.decoder.context - len(prompt),
-    )
-    if not prompt:
-        raise FusetuneError("the prompt is empty; give some text to go on from")
-    if room < 0:
-        raise FusetuneError(
-            f"the prompt has {len(prompt)} tokens, and the context is {decoder.context}; shorten "
-            "it, or build with a larger --context"
-        )
-    stream, tokens, pieces = DecodeStream(list(prompt), skip_special_tokens=True), list[int](), []
-    special = {n for n, each in tokenizer.get_added_tokens_decoder().items() if each.special}
-    penalties = Penalties(settings, decoder.end_tokens, prompt, most)
-    text = tokenizer.decode(list(prompt), skip_special_tokens=False)
-    ids, times, stop = prompt, [time.perf_counter()], None
-    deadline = times[0] + (settings.max_time or math.inf)
-    while stop is None:
-        logits = instance(np.array([ids], np.int64))[0]
-        token = sampling.pick(penalties.applied(logits, tokens), rng)
-        times.append(time.perf_counter())
-        if token in decoder.end_tokens:
-            stop = "end"
-            break
-        tokens.append(token)
-        pieces.append(stream.step(tokenizer, token) or "")
-        show(pieces[-1])
-        ids, known = [token], len(text)
-        text += tokenizer.id_to_token(token) if token in special else pieces[-1]
-        if any(each in text[max(0, known + 1 - len(each)) :] for each in settings.stop_strings):
-            stop = "end"
-        elif len(tokens) == most or times[-1] > deadline:
-            stop = "max-tokens"
-        elif len(tokens) > room:
-            stop = "context"
-    rate = (len(times) - 2) / (times[-1] - times[1]) if len(times) > 2 else None
-    prompt_rate = len(prompt) / (times[1] - times[0])
-    return Generated("".join(pieces), tokens, stop, len(prompt), prompt_rate, rate)
+class Words:
+    """Turns a reply's tokens into text. This one is for a decoder with no tokeniser."""
+
+    def add(self, token: int) -> str:
+        """Return the whole characters that are new."""
+        return ""
+
+    def end_in(self, stops: Sequence[str]) -> bool:
+        """Tell whether the last token has completed one of these."""
+        return False
+
+
+@dataclass(eq=False)
+class Stream(Iterator[str]):
+    """Gives each piece of a reply's text. `decoder.generation` has the settings to follow."""
+
+    decoder: Decoder
+    logits_after: LogitsAfter
+    prompt: list[int]
+    words: Words
+    pick: Callable[[Array], int]
+    most: int
+
+    def __post_init__(self) -> None:
+        self._result: Generated | None = None
+        self._pieces = self._generate()
+
+    def __next__(self) -> str:
+        return next(self._pieces)
+
+    def finish(self) -> Generated:
+        """Generate the rest, and return the whole reply."""
+        for _ in self._pieces:
+            pass
+        if self._result is None:
+            raise FusetuneError("this stream has ended in an error; start another")
+        return self._result
+
+    def _generate(self) -> Iterator[str]:
+        """The times leave out those of the reader."""
+        decoder, prompt, words, most = self.decoder, self.prompt, self.words, self.most
+        settings, tokens, pieces, seconds = decoder.generation, list[int](), [], list[float]()
+        penalties = Penalties(settings, decoder.end_tokens, prompt, most)
+        ids, stop = np.array(prompt, np.int64), None
+        deadline = time.perf_counter() + (settings.max_time or math.inf)
+        while stop is None:
+            start = time.perf_counter()
+            token = self.pick(penalties.applied(self.logits_after(ids), tokens))
+            seconds.append(time.perf_counter() - start)
+            if token in decoder.end_tokens:
+                stop = "end"
+                break
+            tokens.append(token)
+            ids = np.append(ids, token)
+            if piece := words.add(token):
+                pieces.append(piece)
+                yield piece
+            if words.end_in(settings.stop_strings):
+                stop = "end"
+            elif len(tokens) == most or time.perf_counter() > deadline:
+                stop = "max-tokens"
+            elif len(ids) > decoder.context:
+                stop = "context"
+        first, *later = seconds
+        rates = len(prompt) / first, len(later) / sum(later) if later else None
+        self._result = Generated("".join(pieces), tokens, stop, len(prompt), *rates)

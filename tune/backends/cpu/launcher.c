@@ -119,7 +119,10 @@ EXPORTED(run) {
   return run(args[0].v_ptr, &at, given);
 }
 
-/* (session). Only the pages of the state that are written become resident. */
+/* Touching so few pages again would take longer than they are worth. */
+enum { KEPT_STATE_BYTES = 1 << 20 };
+
+/* (session). Only the pages of the state that are written from now on are resident. */
 EXPORTED(reset) {
   if (count != 1) return fail(FORM, "fusetune_reset takes 1 argument, not %d", count);
   Session* session = args[0].v_ptr;
@@ -127,6 +130,10 @@ EXPORTED(reset) {
     void* pages = mmap(NULL, STATE_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (pages == MAP_FAILED) return fail("MemoryError", "the system refuses the memory for the state");
     session->state = pages;
+  } else if (STATE_BYTES > KEPT_STATE_BYTES) {
+    madvise(session->state, STATE_BYTES, MADV_DONTNEED);
+    free_arena(session);
+    session->last.variant = NULL;
   }
   for (const Reset* each = resets; each < resets + RESETS; each++) {
     if (each->weight == NONE) memset(session->state + each->offset, 0, each->bytes);

@@ -62,3 +62,13 @@ EXPORTED(copy) {
   TRY(require_state((void*)session->state) || require_state((void*)other->state));
   return copy_state(session, other->state, session->state, STATE_BYTES);
 }
+
+/* (session, offset, number). Writes an int64 into its state, as a decoder's position is. */
+EXPORTED(set) {
+  if (count != 3) return fail(FORM, "fusetune_set takes 3 arguments, not %d", count);
+  Session* session = args[0].v_ptr;
+  const int64_t offset = args[1].v_int64, number = args[2].v_int64;
+  TRY(require_state((void*)session->state));
+  if (offset < 0 || offset > (int64_t)STATE_BYTES - 8) return fail(FORM, "the state has no such place");
+  return copy_state(session, session->state + offset, (CUdeviceptr)&number, sizeof number);
+}
