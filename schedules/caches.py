@@ -17,7 +17,7 @@ from fusetune.core.view import View, coalesce
 from fusetune.core.workload import ANCHOR, Step, Workload
 from fusetune.schedules.composed import Composed, buffers_for, in_turn
 from fusetune.schedules.template import D, Knobs, Template
-from fusetune.tir.statements import Buffer, Expr
+from fusetune.tir.statements import Buffer, Expr, Index, let
 
 _FILLED = "tokens in the cache"
 
@@ -59,6 +59,20 @@ class Cached:
     @property
     def usual_start(self) -> int:
         return self.family.usual_start(self.workload.operands)
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        """From a product of a query and a key, to its score."""
+        scale, cap = self.family.scale, self.family.cap
+        texts = [f"multiply {ANCHOR} {scale / (cap or 1)!r}", "tanh t0", f"multiply t1 {cap!r}"]
+        return tuple(map(Step.parse, texts if cap else texts[:1]))
+
+    def share(self, split: Index, splits: int, count: Expr) -> tuple[Index, Index]:
+        """Return one split's start and end, among the keys that the last of `count` tokens sees."""
+        window = self.family.window
+        first = let(tirx.max(count - window, 0)) if window else 0
+        low, high = (let(first + n * (count - first) // splits) for n in (split, split + 1))
+        return low, high
 
     def start(self, buffer: Buffer, dtype: str) -> tuple[Expr, Expr]:
         """Return whether the new tokens fit, and a start that is safe to read from even if not."""
@@ -105,9 +119,9 @@ class PromptAttention(Composed[D]):
 
         return replace(
             self.workload,
-            family=families.Attention(causal=start),
+            family=families.Attention(causal=start, window=cached.family.window),
             operands=(q, filled(caches[0], [0, 2, 1]), filled(caches[1], [0, 1, 2])),
-            prologue=(Step("multiply", (ANCHOR, repr(cached.family.scale))),),
+            prologue=cached.steps,
         )
 
     def emit(self, knobs: Knobs) -> PrimFunc:

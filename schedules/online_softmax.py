@@ -21,9 +21,18 @@ def keys_needed(workload: Workload, last_query: Index) -> Index:
 
 
 def is_visible(workload: Workload, query: Expr, key: Index) -> list[Expr]:
-    """Return the condition, if there is one, under which a query sees a key."""
-    diagonal = workload.attributes(Attention).causal
-    return [] if diagonal is None else [query + diagonal >= key]
+    """Return the conditions under which a query sees a key."""
+    family = workload.attributes(Attention)
+    if family.causal is None:
+        return []
+    last = query + family.causal
+    return [last >= key, *([last - family.window < key] if family.window else [])]
+
+
+def is_in_reach(workload: Workload, first_query: Index, end: Index) -> list[Expr]:
+    """Return the condition, if there is one, under which a window holds a key before `end`."""
+    family = workload.attributes(Attention)
+    return [first_query + family.causal - family.window + 1 < end] if family.window else []
 
 
 def raise_peak(old: Expr, new: Expr, let: Let, functions: Functions) -> tuple[Expr, Expr, Expr]:

@@ -7,8 +7,8 @@ interface for that.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -17,16 +17,16 @@ import transformers
 from torch.export import Dim, ExportedProgram
 
 from fusetune.core.errors import FusetuneError
+from fusetune.core.families import CachedAttention
 from fusetune.frontends.torch.modules import export_calls
 from fusetune.frontends.torch.translate import WRAPPED, decompose
 
-Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, float], torch.Tensor]
-"""From queries, keys and values of [1, head, token, feature] and a scale, to tokens first."""
+Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, CachedAttention], torch.Tensor]
+"""From queries, keys and values of [1, head, token, feature], to tokens first."""
 
 _ATTENTION, _EXAMPLE_TOKENS = "fusetune", 3
 _ATTEND: ContextVar[Attend] = ContextVar("attend")
 _VARIANTS = {
-    "softcap": "caps its scores",
     "s_aux": "has sinks",
     "position_bias": "adds a bias to its scores",
     "alibi": "adds a bias to its scores",
@@ -51,13 +51,28 @@ def cache_argument(model: Any) -> str:
 def attending(model: Any, attend: Attend) -> Iterator[None]:
     """Meanwhile, the model's layers call `attend`."""
     transformers.AttentionInterface.register(_ATTENTION, _attention)
-    config, token = model.config, _ATTEND.set(attend)
-    usual, config._attn_implementation = config._attn_implementation, _ATTENTION
+    token = _ATTEND.set(attend)
+    try:
+        with _implemented_by(model, _ATTENTION):
+            yield
+    finally:
+        _ATTEND.reset(token)
+
+
+def as_defined(model: Any) -> AbstractContextManager[None]:
+    """The library's usual attention leaves out a cap on the scores."""
+    is_capped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
+    return _implemented_by(model, "eager") if is_capped else nullcontext()
+
+
+@contextmanager
+def _implemented_by(model: Any, name: str) -> Iterator[None]:
+    config = model.config
+    usual, config._attn_implementation = config._attn_implementation, name
     try:
         yield
     finally:
         config._attn_implementation = usual
-        _ATTEND.reset(token)
 
 
 @contextmanager
@@ -86,8 +101,10 @@ class _Step(torch.nn.Module):
         self._context = context
 
     def forward(self, ids: torch.Tensor, positions: torch.Tensor, start: torch.Tensor) -> Any:
-        def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float) -> Any:
-            return torch.ops.fusetune.cached_attention(q, k, v, start, scale, self._context)
+        def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, own: CachedAttention) -> Any:
+            window = own.window if own.window and own.window < self._context else None
+            settings = self._context, own.scale, window, own.cap
+            return torch.ops.fusetune.cached_attention(q, k, v, start, *settings)
 
         with attending(model := getattr(self, WRAPPED), attend):
             outputs = model(ids, position_ids=positions, use_cache=False, **last_logits(model))
@@ -105,7 +122,8 @@ def _attention(
             f"--context takes plain causal attention, and this model's {oddities[0]}"
         )
     scale = float(q.shape[-1] ** -0.5 if scaling is None else scaling)
-    return _ATTEND.get()(q, k, v, scale), None
+    window, cap = options.get("sliding_window"), options.get("softcap")
+    return _ATTEND.get()(q, k, v, CachedAttention(scale, window, cap and float(cap))), None
 
 
 def check_decoder(model: Any, context: int) -> None:
@@ -120,7 +138,7 @@ def check_decoder(model: Any, context: int) -> None:
         raise FusetuneError(f"--context takes layers of plain attention, and not of {others[0]}")
     limits = {"max_position_embeddings": "has positions for"}
     if kinds != {"full_attention"}:
-        limits |= dict.fromkeys(["sliding_window", "attention_chunk_size"], "attends to at most")
+        limits["attention_chunk_size"] = "attends to at most"
     for name, verb in limits.items():
         if 0 < (limit := getattr(config, name, None) or 0) < context:
             raise FusetuneError(f"the model {verb} {limit} tokens; give --context {limit} or less")
@@ -134,11 +152,25 @@ def export_decoder(model: Any, context: int) -> ExportedProgram:
         program = export_calls(
             _Step(model, context), examples, ({1: Dim.AUTO}, {1: Dim.AUTO}, None)
         )
-    if not any(
-        n.target is torch.ops.fusetune.cached_attention.default for n in program.graph.nodes
-    ):
+    ours = torch.ops.fusetune.cached_attention.default
+    if not (calls := [node.args for node in program.graph.nodes if node.target is ours]):
         raise FusetuneError(
             f"{type(model).__name__} does not use transformers' attention interface, so it cannot "
             "get a cache; leave out --context to build a single pass"
         )
+    _require_windows(model.config.get_text_config(), context, [each[-2] for each in calls])
     return decompose(program)
+
+
+def _require_windows(config: Any, context: int, windows: Sequence[int | None]) -> None:
+    """Some models keep their window only in a mask, which a decoder never gets."""
+    window = getattr(config, "sliding_window", None) or context
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * len(windows)
+    wanted = [
+        window if window < context and each == "sliding_attention" else None for each in kinds
+    ]
+    if any(wanted) and wanted != list(windows):
+        raise FusetuneError(
+            f"the model attends to at most {window} tokens, and does not tell its attention so; "
+            f"give --context {window} or less"
+        )

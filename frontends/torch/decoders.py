@@ -36,6 +36,7 @@ from fusetune.frontends.regions import over_regions
 from fusetune.frontends.sizes import Declared, Sizing
 from fusetune.frontends.torch.alike import Outlined
 from fusetune.frontends.torch.decoder_export import (
+    as_defined,
     cache_argument,
     check_decoder,
     export_decoder,
@@ -126,7 +127,7 @@ class _Import:
         self, matrices: Mapping[str, Matrix], cache: Any, inputs: Mapping[str, Array]
     ) -> list[Array]:
         model, name = self.hollow.model, cache_argument(self.hollow.model)
-        with torch.no_grad(), quietly(), self.hollow.filled(matrices):
+        with torch.no_grad(), quietly(), self.hollow.filled(matrices), as_defined(model):
             ids, options = torch.tensor(inputs[_IDS]), {name: cache, **last_logits(model)}
             return [from_torch(model(ids, use_cache=True, **options).logits[:, -1]).copy()]
 

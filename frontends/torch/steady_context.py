@@ -50,7 +50,7 @@ def _operands(model: Any, last: int, cached: int | None = None) -> list[torch.Te
     """
     seen: list[torch.Tensor] = []
 
-    def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, _: float) -> torch.Tensor:
+    def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, _: object) -> torch.Tensor:
         seen.extend([q, k, v])
         return v.repeat_interleave(q.shape[1] // v.shape[1], 1).transpose(1, 2)
 

@@ -11,7 +11,7 @@ import torch
 import transformers
 from cuda_streams import needs_emulator, traced
 from language_models import VOCABULARY, all_logits, fed_in_pieces, language_model, token_ids
-from networks import assert_close
+from networks import TARGETS, assert_close
 from torch import nn
 
 import fusetune
@@ -191,8 +191,8 @@ def test_on_a_gpu_a_token_is_one_graph_launch():
         (lambda: "mlp", {}, "a language model of transformers"),
         (lambda: language_model().model, {}, "not a LlamaModel"),
         (lambda: language_model("GPT2"), {"context": 129}, "--context 128 or less"),
-        (lambda: language_model("Mistral", sliding_window=8), {}, "attends to at most 8 tokens"),
-        (lambda: language_model("Gemma2"), {}, "caps its scores"),
+        (lambda: language_model(sliding_window=8), {}, "attends to at most 8 tokens"),
+        (lambda: language_model("GptOss", num_local_experts=4), {}, "has sinks"),
         (language_model, {"context": 1}, "from 2 to"),
         (language_model, {"context": "64"}, "from 2 to"),
         (language_model, {"dim": "tokens=1..4"}, "describe no other"),
@@ -229,3 +229,17 @@ def test_a_prompt_is_multiplied_in_bfloat16(monkeypatch):
     logits, positions = fed_in_pieces(module.instance(), ids, PIECES)
     expected = all_logits(model, ids)[positions]
     assert 1e-4 < np.linalg.norm(logits - expected) / np.linalg.norm(expected) < 2e-2
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("kind", ["Mistral", "Gemma2"])
+def test_sliding_windows_and_capped_scores(kind, target):
+    """Every other layer of the Gemma has a window, and its cap is low enough to matter."""
+    capping = (
+        {"attn_logit_softcapping": 0.2, "query_pre_attn_scalar": 4} if kind == "Gemma2" else {}
+    )
+    model, ids = language_model(kind, sliding_window=9, **capping), token_ids(CONTEXT)
+    decoder = fusetune.build(model, context=CONTEXT, target=target).instance()
+    logits, positions = fed_in_pieces(decoder, ids, PIECES)
+    model.set_attn_implementation("eager")
+    assert_close(logits, all_logits(model, ids)[positions])

@@ -112,7 +112,7 @@ def test_cached_attention(tokens, seed, target, request):
     caches = [torch.randn(shared, capacity, width) for width in (depth, features)]
     operands = [operand(each, order=[1, 0, 2]) for each in shapes]
     workload = Workload(
-        CachedAttention(0.3),
+        CachedAttention(0.3, window := rng.choice([None, 1, 37])),
         (*operands, *(operand(each.shape) for each in caches), operand([], "int64")),
         (operand([shared * group, tokens, features]),),
         precision=HALF if target == "cuda" and seed % 2 else FULL,
@@ -134,7 +134,7 @@ def test_cached_attention(tokens, seed, target, request):
             for actual, wanted in zip(arguments[3:5], after, strict=True):
                 np.testing.assert_array_equal(actual, wanted.ravel())
             if end <= capacity:
-                seen = torch.ones(tokens, end).tril(start).bool()
+                seen = torch.ones(tokens, end).tril(start).triu(start + 1 - (window or end)).bool()
                 tensors = (each.double() for each in (q, *(each[:, :end] for each in after)))
                 expected = f.scaled_dot_product_attention(
                     *tensors, seen, scale=0.3, enable_gqa=True

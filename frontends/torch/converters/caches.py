@@ -17,7 +17,9 @@ from fusetune.tir.sizes import tensor_type
 _NAME = "fusetune::cached_attention"
 
 torch.library.define(
-    _NAME, "(Tensor q, Tensor k, Tensor v, Tensor start, float scale, int capacity) -> Tensor"
+    _NAME,
+    "(Tensor q, Tensor k, Tensor v, Tensor start, int capacity, float scale, int? window, "
+    "float? cap) -> Tensor",
 )
 
 
@@ -29,7 +31,16 @@ def _result(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: object) -> to
 torch.library.register_fake(_NAME, _result)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, start: Tensor, scale: float, capacity: int) -> Tensor:
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    start: Tensor,
+    capacity: int,
+    scale: float,
+    window: int | None,
+    cap: float | None,
+) -> Tensor:
     q, k, v = (each.reshape(each.shape[1:]) for each in (q, k, v))
     if k.shape[:2] != v.shape[:2] or k.shape[1] != q.shape[1] or q.shape[0] % k.shape[0]:
         raise ValueError(f"queries of {q.shape} cannot attend to {k.shape} and {v.shape}")
@@ -44,7 +55,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, start: Tensor, scale: float, capaci
     ]
     operands = [each.expr for each in (q, k, v, *caches, start)]
     ty = tensor_type([*q.shape[:2], v.shape[2]], "float32")
-    result = emit(stating(CachedAttention(scale), operands, ty)).permute([1, 0, 2])
+    result = emit(stating(CachedAttention(scale, window, cap), operands, ty)).permute([1, 0, 2])
     return result.reshape([1, *result.shape])
 
 

@@ -217,7 +217,8 @@ class Attention(Template[Cpu]):
         size, chunks = (features + 1) * width, ceil_div(keys, knobs["keys"])
         with VectorSums(cells, size, chunks, CHUNK_CHAIN, IN_SOFTMAX) as summing:
             for start, count in _chunks(keys, knobs["keys"], summing.loop):
-                with when(integer(start) < needed):
+                reach = online_softmax.is_in_reach(self.workload, block.first, start + count)
+                with when(tirx.all(integer(start) < needed, *reach)):
                     self._emit_scores(knobs, block, k, start, count)
                     factors = self._emit_weights(knobs, block, masks, start, count)
                     self._emit_mixing(knobs, block, v, factors, start, count)

@@ -18,6 +18,7 @@ from fusetune.schedules.cpu.loops import LINE, Tensor
 from fusetune.schedules.cpu.register_tile import RegisterTile
 from fusetune.schedules.cpu.templates.attention import Attention
 from fusetune.schedules.cpu.writer import FUNCTIONS, Writer
+from fusetune.schedules.elementwise import apply_steps
 from fusetune.schedules.long_sums import CHUNK_CHAIN, Cell
 from fusetune.schedules.online_softmax import raise_peak
 from fusetune.schedules.row_operators import PEAK
@@ -192,7 +193,7 @@ class Token(TokenAttention[Cpu]):
                     own = partial(head, split)
                     loops.store(scratch, own.start, loops.splat(0.0, pitch), pitch)
                     loops.store(scratch, own.peak, loops.splat(-inf, 1))
-                low, high = loops.share(split, splits, filled + 1)
+                low, high = cached.share(split, splits, filled + 1)
                 turns, step = let(ceil_div(high - low, size)), size // knobs["streams"]
 
                 def cells() -> Iterator[Cell]:
@@ -240,10 +241,8 @@ class Token(TokenAttention[Cpu]):
                     query = q.load([head, 0, part * lanes], lanes)
                     key = keys.load([chunk.shared, row, part * lanes], lanes)
                     sums.put(lane, 0, query * key + sums.get(lane, 0))
-            new = (
-                loops.lane_totals([sums.get(lane, 0) for lane in range(lanes)])
-                * cached.family.scale
-            )
+            totals = loops.lane_totals([sums.get(lane, 0) for lane in range(lanes)])
+            new = apply_steps(cached.steps, totals, [], loops.keep, FUNCTIONS)
             loops.store(scores, vector * lanes, new, lanes)
         with when(chunk.key(knobs["keys"] - 1) >= chunk.end), serial(knobs["keys"]) as number:
             with when(chunk.key(number) >= chunk.end):

@@ -19,7 +19,7 @@ from fusetune.schedules.cuda.team import Teams
 from fusetune.schedules.cuda.templates.attention import Attention
 from fusetune.schedules.cuda.tensor import Tensor, Writer
 from fusetune.schedules.cuda.threads import WARP
-from fusetune.schedules.elementwise import LIBRARY
+from fusetune.schedules.elementwise import LIBRARY, apply_steps
 from fusetune.schedules.online_softmax import raise_peak
 from fusetune.schedules.row_operators import PEAK
 from fusetune.schedules.template import Estimate, Knobs, Launch, Space
@@ -132,7 +132,7 @@ class Token(TokenAttention[Gpu]):
             scratch = parameter(self._heads * splits * pitch)
             with threads.launch(self.launches(knobs)[0]) as ((head, split), thread):
                 count = let(cached.start(start.buffer, "int32")[1] + 1)
-                span = let(split * count // splits), let((split + 1) * count // splits), count - 1
+                span = *cached.share(split, splits, count), count - 1
                 row = scratch, let((head * splits + split) * pitch)
                 self._emit_split(knobs, tensors, head, span, thread, row)
             with threads.one_thread_each([self._heads, self._widest], _THREADS) as (head, feature):
@@ -206,7 +206,7 @@ class Token(TokenAttention[Gpu]):
             teams.reduce(scores, operator.add, thread, None)
             for number, (key, (_, value_run)) in enumerate(zip(own, loaded, strict=True)):
                 with when(key < high):
-                    score = threads.keep(scores[number] * cached.family.scale)
+                    score = apply_steps(cached.steps, scores[number], [], threads.keep, LIBRARY)
                     raised, shift, factor = raise_peak(peak[0], score, threads.keep, LIBRARY)
                     weight = threads.keep(LIBRARY.exp(score - shift))
                     threads.store(peak, 0, raised)

@@ -98,6 +98,8 @@ class PipelinedAttention(AttentionNest):
 
     @classmethod
     def accepts(cls, workload: Workload, device: Gpu) -> bool:
+        if workload.attributes(families.Attention).window:
+            return False
         return workload.precision.is_narrow and device.capability >= instructions.ASYNC_FROM
 
     @property

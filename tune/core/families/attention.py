@@ -13,12 +13,14 @@ from fusetune.core.view import Shape
 class Attention(Family):
     """softmax(prologue(Q K)) V, of Q [B, M, D], K [B, D, N] and V [B, N, E], and then any masks.
 
-    With `causal`, query i sees only the keys up to i plus that number. A row that sees no key is
-    NaN, unless `zero_rows` is `empty`. Where it is `nan`, every NaN weight becomes zero.
+    With `causal`, query i sees only the keys up to i plus that number, and of those
+    with a `window` only the last so many. A row that sees no key is NaN, unless `zero_rows` is
+    `empty`. Where it is `nan`, every NaN weight becomes zero.
     """
 
     causal: int | None = None
     zero_rows: str | None = None
+    window: int | None = None
 
     name = "attention"
     is_product = True

@@ -23,10 +23,13 @@ class CachedAttention(Family):
     of K and V.
 
     It writes the new tokens into the caches, and each attends to all up to itself. If they do not
-    fit, nothing is written and the result means nothing.
+    fit, nothing is written and the result means nothing. With a `window`, a token attends only to
+    the last so many. With a `cap`, a scaled score s becomes cap × tanh(s / cap).
     """
 
     scale: float
+    window: int | None = None
+    cap: float | None = None
 
     name = "cached_attention"
     is_product = converts_operands = True
@@ -62,10 +65,14 @@ class CachedAttention(Family):
             (heads, tokens, depth), filled = q.shape, start.item()
             k, v = (np.hstack([old[:, :filled], new]) for old, new in ((keys, k), (values, v)))
             is_seen = np.tri(tokens, filled + tokens, filled, bool)
+            if self.window:
+                is_seen &= ~np.tri(tokens, filled + tokens, filled - self.window, bool)
             results = []
             for head, queries in enumerate(q.reshape(heads, tokens, depth)):
                 own = head * len(k) // heads
-                scores = np.where(is_seen, queries @ k[own].T * self.scale, -np.inf)
+                scores = queries @ k[own].T * self.scale
+                scores = self.cap * np.tanh(scores / self.cap) if self.cap else scores
+                scores = np.where(is_seen, scores, -np.inf)
                 weights = np.exp(scores - scores.max(-1, keepdims=True))
                 results.append(multiply(weights, v[own]) / weights.sum(-1, keepdims=True))
             return np.stack(results)
