@@ -175,7 +175,7 @@ def test_matmul_n_bits(bits, has_zeros):
     module = checked(parsed(line, {"x": x}, weights), {"x": x})
     # That attribute lets ONNX Runtime round the input, which must not fail the module.
     rounding = parsed(line.replace("K =", "accuracy_level = 4, K ="), {"x": x}, weights)
-    np.testing.assert_array_equal(fusetune.build(rounding)(x), module(x))
+    np.testing.assert_array_equal(fusetune.build(rounding, threads=1)(x), module(x))
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -189,7 +189,7 @@ def test_the_cases_reach_every_template_of_floats():
         (call,) = graph.calls
         reached |= {each for each in TEMPLATES["cpu"] if each.applies(call.workload, HOST)}
     elsewhere = ("cpu.integer", "cpu.packed", "cpu.prompt", "cpu.token", "cpu.program", "cpu.order")
-    elsewhere += ("cpu.recurrence", "cpu.bf16")
+    elsewhere += ("cpu.recurrence", "cpu.bf16", "cpu.short")
     assert reached == {each for each in TEMPLATES["cpu"] if not each.name.startswith(elsewhere)}
 
 
