@@ -48,6 +48,10 @@ class Choice:
     saw_all: bool
 
     @property
+    def error(self) -> float:
+        return self.frontier.worst(self.pick, [*self.samples.judging, *self.samples.held_back])[0]
+
+    @property
     def ways(self) -> Plan:
         return {**dict.fromkeys(self.sites, EXACT), **plan_of(self.pick)}
 

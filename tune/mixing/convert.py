@@ -35,7 +35,7 @@ from fusetune.tir.sizes import deciding
 @dataclass(frozen=True)
 class Converted:
     """`held_back` has the user's values of some inputs, on which to report the error. The
-    simulation expects `simulated` of those.
+    largest that the simulation has shown is `simulated`.
     """
 
     models: list[Model]
@@ -98,7 +98,7 @@ class Conversion:
             [replace(each, notes=notes) for each in made],
             held_back or [_real(typical_sizing, None)],
             mix_of(usual, self.tolerance) if goal.timer else None,
-            usual.frontier.worst(usual.pick, usual.samples.held_back)[0] if limit else 0,
+            usual.error if limit else 0,
         )
 
     def _choice(

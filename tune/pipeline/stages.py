@@ -89,7 +89,7 @@ class Outcome:
     quantization_error: float | None
     """Relative to the model before it was quantised."""
     simulated_error: float
-    """What the choice of the layers' precisions expected that to be."""
+    """The largest that the choice of the layers' precisions has seen."""
     mix: Mix | None
     records: str
     """What the user's records did for the module, if there are any."""
