@@ -144,6 +144,7 @@ STAND_INS = {
     "model.relay": write_relay,
     "net.py": lambda path: path.write_text("import torch\n\nnet = torch.nn.Tanh().eval()\n"),
     "samples.npz": lambda path: np.savez(path, x=randn(2, 1, 3, 224, 224)),
+    **dict.fromkeys(["some.npz", "others.npz"], lambda path: np.savez(path, x=randn(3, 4, 16))),
     "resnet18.so": lambda path: fusetune.build("resnet18", output=path),
     "model.so": lambda path: fusetune.build(layer(), target="cpu:neon", threads=4, output=path),
     "l4.jsonl": lambda path: write_log(path, kind="cuda", model="NVIDIA L4", isa="sm_89"),

@@ -229,6 +229,7 @@ def test_a_prompt_is_multiplied_in_bfloat16(monkeypatch):
     logits, positions = fed_in_pieces(module.instance(), ids, PIECES)
     expected = all_logits(model, ids)[positions]
     assert 1e-4 < np.linalg.norm(logits - expected) / np.linalg.norm(expected) < 2e-2
+    assert module.source_error > 1e-4
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -1,6 +1,7 @@
 """`--precision auto` gives each layer its own arithmetic, within a tolerance."""
 
 import json
+import warnings
 from functools import partial
 
 import pytest
@@ -12,7 +13,7 @@ from torch import nn
 import fusetune
 from fusetune.cli.main import main
 from fusetune.measure.compare import largest_error
-from fusetune.mixing import compensation, frontier
+from fusetune.mixing import choice, compensation, frontier
 from fusetune.pipeline import stages
 from fusetune.schedules.cpu.writer import Writer
 
@@ -142,3 +143,45 @@ def test_int8_stores_a_large_table_in_bytes(target, tmp_path):
     module = fusetune.build(network, ids, precision="int8", target=target, output=path)
     assert path.stat().st_size < 0.4 * 4 * 20_000 * 64
     assert error_of(module, network, torch.randint(20_000, (2, 30))) < 2e-2
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_layer_of_two_columns_takes_weights_in_bytes(target):
+    """It is a program, which must widen them."""
+    network, x = nn.Linear(300, 2).eval(), torch.randn(1, 300)
+    module = fusetune.build(network, x, quantize="int8", target=target)
+    error = (module(x) - network(x)).abs().max()
+    assert 0 < error < 0.01
+
+
+def test_rows_ranges_do_not_drift_from_the_reference_among_rounded_floats(monkeypatch):
+    """Each block has one layer in 16 bits, and then one in int8 whose input has an outlier."""
+
+    def forward(*arguments):
+        *layers, x = arguments
+        for first, second in zip(layers[::2], layers[1::2], strict=True):
+            x = nn.functional.layer_norm(x + second(first(x)), [256])
+        return x
+
+    layers = [nn.Linear(256, 256) for _ in range(16)]
+    for first, second in zip(layers[::2], layers[1::2], strict=True):
+        first.weight.data[0] *= 8
+        second.weight.data += 0.02 * torch.randn(256, 1)
+    ways_of = choice._ways
+
+    def in_turn(model, site, integers, goal):
+        wanted = "int8" if int(site.name.split(".")[1]) % 2 else goal.floats[-1].name
+        return (each for each in ways_of(model, site, integers, goal) if each.label == wanted)
+
+    monkeypatch.setattr(choice, "_ways", in_turn)
+    monkeypatch.setattr(
+        choice,
+        "timed",
+        lambda model, graph, offers, _: {
+            key: {"fp32": 1, **dict.fromkeys(offers.get(key, ()), 0)} for key in (*offers, None)
+        },
+    )
+    network, x = Function(forward, *layers), torch.randn(64, 256)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        module = fusetune.build(network, x, precision="auto", tolerance=1, target="cpu")
+    assert integer_kernels(module) == 8

@@ -13,7 +13,7 @@ from fusetune.core.quantization import Quantized
 from fusetune.frontends.model import Model
 from fusetune.fusion.ir.graph import Graph, Rewriter, rewrite
 from fusetune.fusion.ir.names import layers_of
-from fusetune.mixing.encodings import Static
+from fusetune.mixing.encodings import ByRow, Encoding, Static
 from fusetune.mixing.interpreter import Interpreter, SameIntegers
 from fusetune.mixing.sites import WEIGHTLESS, Sites
 from fusetune.mixing.ways import EXACT, Floats, Integers, Plan, StoredBytes
@@ -44,12 +44,15 @@ def shared_integers(graph: Graph, sites: Sites, plan: Plan) -> dict[tuple[Var, E
     }
 
 
-def apply(graph: Graph, sites: Sites, plan: Plan) -> Graph:
-    """Each quantiser is tapped, and named for the first layer that reads it."""
+def apply(graph: Graph, sites: Sites, plan: Plan) -> tuple[Graph, list[Encoding]]:
+    """Each quantiser is tapped, and named for the first layer that reads it. Also return the
+    encoding of each.
+    """
     keys = {site.calls[0]: key for key, site in sites.items() if site.weights is not None}
     shared = shared_integers(graph, sites, plan)
     rounded: dict[tuple[Expr, object], Var] = {}
     taps: dict[str, Var] = {}
+    encodings: list[Encoding] = []
 
     def input_of(rewriter: Rewriter, key: Hashable) -> Var:
         x, way = rewriter.current(graph.reads[sites[key].calls[0]][0]), plan[key]
@@ -58,6 +61,7 @@ def apply(graph: Graph, sites: Sites, plan: Plan) -> Graph:
             read = partial(_evened, rewriter, x, way.factors)
             integers, rounded[same] = way.encoding.emit(rewriter, read)
             taps[f"{len(taps)}: the input of {sites[key].name}"] = integers
+            encodings.append(way.encoding)
         return rounded[same]
 
     def rule(rewriter: Rewriter, var: Var, call: Call) -> Expr | None:
@@ -77,7 +81,7 @@ def apply(graph: Graph, sites: Sites, plan: Plan) -> Graph:
             weights = rewriter.derive(way.weights.values, call.args[1:], way.weights)
         return rewriter.emit(calls.remade(call, [x, weights]), graph.sources[var])
 
-    return replace(rewrite(graph, rule), taps=taps)
+    return replace(rewrite(graph, rule), taps=taps), encodings
 
 
 def _evened(rewriter: Rewriter, x: Expr, factors: Array | None) -> Expr:
@@ -99,7 +103,7 @@ def _looked_up(rewriter: Rewriter, call: Call, table: Quantized) -> Var:
 
 def with_plan(model: Model, graph: Graph, sites: Sites, plan: Plan) -> Model:
     """Where integers change its values, its reference becomes the graph with those, in floats."""
-    graph = apply(graph, sites, plan)
+    graph, encodings = apply(graph, sites, plan)
     parts, weightless = list(graph.within()), plan.get(WEIGHTLESS)
     traced = replace(
         model.traced,
@@ -118,5 +122,13 @@ def with_plan(model: Model, graph: Graph, sites: Sites, plan: Plan) -> Model:
     model = replace(model, traced=traced, resized=None, reweighted=None)
     if all(isinstance(way, Floats) for way in plan.values()):
         return model
-    reference = SameIntegers(Interpreter(graph, model, [*graph.taps.values()]), [*graph.taps])
+    taps, rounds_floats = [*graph.taps.values()], any(isinstance(x, Floats) for x in plan.values())
+    refitted = {
+        reader: number
+        for number, encoding in enumerate(encodings)
+        if rounds_floats and isinstance(encoding, ByRow)
+        for floats in graph.consumers[taps[number]]
+        for reader in graph.consumers[floats]
+    }
+    reference = SameIntegers(Interpreter(graph, model, taps), [*graph.taps], refitted)
     return replace(model, reference=reference, steered=reference.steered, unrounded=None)

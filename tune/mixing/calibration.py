@@ -27,6 +27,8 @@ MOST_LOSS = 0.06
 _FEW_ROWS = 8
 _WORTH_EVENING = 0.85
 """Evening the channels out costs a multiplication, so it must cut the loss to this share."""
+_ROWS_TO_EVEN = 128
+"""Fewer do not show how loud a channel gets, and a static range would clip one that was raised."""
 _QUIETEST = 0.25
 """A channel that the samples hardly reach is taken to be this loud, beside the median."""
 
@@ -36,9 +38,11 @@ class _Channels:
 
     def __init__(self) -> None:
         self.low = self.high = self.squares = np.zeros(())
+        self.rows = 0
 
     def note(self, rows: Array) -> None:
         self.low, self.high = np.minimum(self.low, rows.min(0)), np.maximum(self.high, rows.max(0))
+        self.rows += len(rows)
         self.squares = self.squares + np.square(rows, dtype=float).sum(0)
 
 
@@ -78,7 +82,9 @@ class Calibrator:
         for keys in filter(None, groups):
             seen, own = channels[keys[0]], [layers[key] for key in keys]
             given = [known[key].factors for key in keys if key in known]
-            for factors in given[:1] or [None, *_evening(seen, own)]:
+            is_few = seen.rows < min(_ROWS_TO_EVEN, _FEW_ROWS * len(self.samples.all))
+            is_risky = is_few and self._is_static(own[0])
+            for factors in given[:1] or [None, *(() if is_risky else _evening(seen, own))]:
                 encoding = self._encoding(own[0], seen, factors)
                 for key, layer in zip(keys, own, strict=True):
                     offers[key].append(Integers(self._weights(layer, factors), encoding, factors))
@@ -109,14 +115,16 @@ class Calibrator:
             self.simulation.watch(inputs, note)
         return channels, moments
 
+    def _is_static(self, layer: Layer) -> bool:
+        return self.samples.are_real and (layer.family.takes_images or not self.scales_rows)
+
     def _encoding(self, layer: Layer, seen: _Channels, factors: Array | None) -> Encoding:
-        is_image = layer.family.takes_images
-        if self.samples.are_real and (is_image or not self.scales_rows):
+        if self._is_static(layer):
             scales = 1 if factors is None else factors
             return Static.covering(
                 float((seen.low * scales).min()), float((seen.high * scales).max())
             )
-        if is_image:
+        if layer.family.takes_images:
             return ByImage(_is_signed(self.simulation.graph, layer.call.args[0]))
         return ByRow()
 

@@ -77,6 +77,8 @@ def choose_plan(
     }
     if goal.timer:
         times = timed(model, graph, offers, goal.timer)
+        outputs = simulation.outputs(samples.held_back[0], {})
+        samples = samples.for_outputs_of(min((each.size for each in outputs), default=0))
     else:
         times = as_asked(model, sites, offers)
     groups = [_options(keys, offers, times) for keys in _decided_together(sites)]

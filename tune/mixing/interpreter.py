@@ -126,10 +126,16 @@ class Interpreter:
 
 @dataclass(frozen=True)
 class SameIntegers:
-    """Computes in floats on the values that the integers stand for."""
+    """Computes in floats on the values that the integers stand for.
+
+    A module that rounds floats finds a slightly other range for a row than this does, and its
+    integers would be misread, more so with each layer. So for the calls that are `refitted`, which
+    read the quantiser of that number, the range is the one that fits those integers best.
+    """
 
     interpreter: Interpreter
     quantizers: Sequence[str]
+    refitted: Mapping[Var, int]
 
     name = "the same integers, unfused"
 
@@ -137,13 +143,29 @@ class SameIntegers:
         return self.steered(inputs, lambda rounding: rounding.integers)
 
     def steered(self, inputs: Mapping[str, Array], steer: Steer) -> list[Array]:
+        exact: dict[int, Array] = {}
+
+        def reading(var: Var, position: int, value: Array) -> Array:
+            is_refitted = not position and var in self.refitted
+            return _fitted(value, exact.pop(self.refitted[var])) if is_refitted else value
+
         def quantize(number: int, operands: Sequence[Array]) -> Array:
             x, scale, zero = operands
             open_end = Rounding.of(self.quantizers[number], zero, (x, scale, zero))
             integers = np.rint(np.nan_to_num(open_end.exact)).astype(zero.dtype)
+            if number in self.refitted.values():
+                exact[number] = open_end.exact
             return steer(replace(open_end, integers=integers))
 
-        return self.interpreter(inputs, quantize)
+        return self.interpreter(inputs, quantize, reading)
+
+
+def _fitted(steps: Array, exact: Array) -> Array:
+    """Scale and shift each row of `steps`, to come nearest to `exact`."""
+    centred = steps - steps.mean(-1, keepdims=True)
+    covariance, variance = ((centred * each).sum(-1, keepdims=True) for each in (exact, centred))
+    slope = covariance / np.where(variance, variance, 1)
+    return np.asarray(exact.mean(-1, keepdims=True) + slope * centred, np.float32)
 
 
 def _value(values: Mapping[Expr, Any], operand: Expr) -> Any:

@@ -48,14 +48,14 @@ def mix_of(choice: Choice, tolerance: float) -> Mix:
         for each in choice.pick
         if not choice.sites[each.keys[0]].is_table
     )
-    # Where the tolerance has decided, it has shown how far the samples lie from the predictions.
-    own, picks = frontier.predicted(choice.pick), frontier.picks()
-    reach = own if own and choice.pick != frontier.fastest else max(own, tolerance)
+    # The pick has shown how far the samples lie from the predictions.
+    predicted, picks = frontier.predicted(choice.pick), frontier.picks()
+    reach = tolerance * (predicted / choice.error if choice.error else 1)
 
     def speedup(factor: float) -> float:
         fitting = (each for each in picks if frontier.predicted(each) <= factor * reach)
-        pick = choice.pick if factor == 1 else next(fitting)
-        return seconds(frontier.exact) / seconds(pick)
+        both = seconds(choice.pick), seconds(choice.pick if factor == 1 else next(fitting))
+        return seconds(frontier.exact) / (max(both) if factor < 1 else min(both))
 
     factors = (each for each in _OTHER_TOLERANCES if each <= max(1 / tolerance, 1))
     return Mix(layers, tuple((float(f"{n * tolerance:.6g}"), speedup(n)) for n in factors))

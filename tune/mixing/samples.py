@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -16,6 +16,7 @@ Inputs = Mapping[str, Array]
 
 _MOST_HELD_BACK, _MOST_JUDGING, _FEWEST_FITTING = 4, 4, 4
 _FOR_EACH_HELD_BACK = 8
+_FEW_OUTPUTS, _MOST_FOR_FEW_OUTPUTS = 64, 32
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,11 @@ class Samples:
     judging: Sequence[Inputs]
     fitting: Sequence[Inputs] = ()
     are_real: bool = False
+
+    def for_outputs_of(self, elements: int) -> Samples:
+        """The error of a few numbers varies much from one input to the next, so more must judge."""
+        others = self.all[len(self.held_back) :][:_MOST_FOR_FEW_OUTPUTS]
+        return replace(self, judging=others) if elements < _FEW_OUTPUTS and others else self
 
     @staticmethod
     def real(samples: Sequence[Inputs]) -> Samples:

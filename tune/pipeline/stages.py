@@ -220,7 +220,9 @@ def _with_source_error(request: Request, reporter: Reporter) -> tuple[Outcome, S
     if unrounded:
         outputs = (module.instance().run(each.inputs).values() for each in unrounded)
         error = max(map(largest_error, outputs, (each.expected for each in unrounded)))
-        note_source_error(module, error)
+        # Those samples are of the first variant, and a decoder's rounds nothing but weights.
+        is_lowered = request.fusion.precision != FULL
+        note_source_error(module, max(error, outcome.error or 0) if is_lowered else error)
         return replace(outcome, quantization_error=error), inputs
     if outcome.error is not None and request.fusion.precision != FULL:
         note_source_error(module, outcome.error)

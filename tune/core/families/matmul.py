@@ -76,12 +76,14 @@ class Matmul(Family):
         if self.paired or len(operands) > 2:
             return None
         left, right = operands
+        is_quantized = right.operand.dtype == "int8" != left.operand.dtype
 
         def element(at: list[Term]) -> Term:
             *batch, row, column = at
             (step,) = nests.over(left.shape[-1:])
             own = batch if len(right.shape) > 2 else []
-            return reduce("sum", left([*batch, row, step]) * right([*own, step, column]))
+            x, weight = left([*batch, row, step]), right([*own, step, column])
+            return reduce("sum", x * (weight.astype("float32") if is_quantized else weight))
 
         return nests.define(result, element)
 
