@@ -148,16 +148,23 @@ def export_decoder(model: Any, context: int) -> ExportedProgram:
     """The program takes ids and positions of any one length, and the first of those positions."""
     positions = torch.arange(_EXAMPLE_TOKENS)[None]
     examples = torch.zeros_like(positions), positions, torch.tensor(0)
-    with _with_first_frequencies(model):
-        program = export_calls(
-            _Step(model, context), examples, ({1: Dim.AUTO}, {1: Dim.AUTO}, None)
-        )
+    own_attention = FusetuneError(
+        f"{type(model).__name__} does not use transformers' attention interface, so it cannot "
+        "get a cache; leave out --context to build a single pass"
+    )
+    try:
+        with _with_first_frequencies(model):
+            program = export_calls(
+                _Step(model, context), examples, ({1: Dim.AUTO}, {1: Dim.AUTO}, None)
+            )
+    except FusetuneError as error:
+        # An attention of the model's own may fail for want of the mask, which ours does without.
+        if model._can_set_attn_implementation():
+            raise
+        raise own_attention from error
     ours = torch.ops.fusetune.cached_attention.default
     if not (calls := [node.args for node in program.graph.nodes if node.target is ours]):
-        raise FusetuneError(
-            f"{type(model).__name__} does not use transformers' attention interface, so it cannot "
-            "get a cache; leave out --context to build a single pass"
-        )
+        raise own_attention
     _require_windows(model.config.get_text_config(), context, [each[-2] for each in calls])
     return decompose(program)
 
