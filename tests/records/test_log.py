@@ -164,7 +164,7 @@ def test_a_full_disk_is_an_error_that_leaves_the_log_whole():
         ("matmul", {"precision": "fp8"}),
         ("matmul", {"precision": "fp32"}),
         ("attention", {"causal": None}),
-        ("attention", {"window": 4}),
+        ("attention", {"not_yet_invented": 4}),
         ("conv", {}),
     ],
 )
