@@ -7,6 +7,9 @@ from __future__ import annotations
 
 from tvm import tirx
 
+from fusetune.core.device import Cpu
+from fusetune.core.precision import BRAIN_FLOAT
+from fusetune.core.workload import Workload
 from fusetune.schedules.words import bits_as, like
 from fusetune.tir.statements import Expr, ceil_div, keep
 from fusetune.tir.vectors import converted, lanes_of
@@ -29,6 +32,10 @@ define linkonce_odr <16 x i16> @to_bfloat16(<16 x float> %x) {
 }
 """
 _LANES = 16
+
+
+def may_round(workload: Workload, device: Cpu) -> bool:
+    return device.has_bfloat16 and workload.precision == BRAIN_FLOAT
 
 
 def add_pairs(sums: Expr, left: Expr, right: Expr) -> Expr:

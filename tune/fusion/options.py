@@ -69,8 +69,8 @@ class FusionOptions:
     narrow_types: Container[str] = ()
     """Those of half precision that the device's kernels convert as they read and write."""
     rounding: Container[type[Family]] | None = None
-    """If only these families can follow the precision, each rounds for itself what it reads. All
-    tensors between kernels then stay wide."""
+    """If only these families can follow the precision, each rounds for itself what it reads. A
+    tensor between kernels then stays wide, unless `narrow_tensors` finds only such readers."""
     weightless: Precision | None = None
     """Products of two computed tensors have this in the place of `precision`."""
     is_for_gpu: bool = False

@@ -5,10 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 
 from fusetune.core.device import Cpu
-from fusetune.core.precision import BRAIN_FLOAT
 from fusetune.core.workload import Workload
 from fusetune.schedules.cpu import loops
-from fusetune.schedules.cpu.bfloat16 import narrowed
+from fusetune.schedules.cpu.bfloat16 import may_round, narrowed
 from fusetune.schedules.cpu.loops import Tensor
 from fusetune.schedules.cpu.pairs import Bf16Tile
 from fusetune.schedules.cpu.templates.attention import Attention, Block, Read
@@ -34,9 +33,8 @@ class Bf16Attention(Attention):
 
     @classmethod
     def accepts(cls, workload: Workload, device: Cpu) -> bool:
-        is_allowed = device.has_bfloat16 and workload.precision == BRAIN_FLOAT
         is_wide = all(each.dtype == "float32" for each in workload.operands[:3])
-        return is_allowed and is_wide and workload.operands[1].shape[1] % 2 == 0
+        return may_round(workload, device) and is_wide and workload.operands[1].shape[1] % 2 == 0
 
     def define_space(self) -> Space:
         space = super().define_space()

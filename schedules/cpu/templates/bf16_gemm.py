@@ -14,10 +14,9 @@ from tvm.tirx import PrimFunc
 from fusetune.core import families
 from fusetune.core.arrays import bfloat16
 from fusetune.core.device import Cpu
-from fusetune.core.precision import BRAIN_FLOAT
 from fusetune.core.workload import Workload
 from fusetune.schedules.cpu import loops
-from fusetune.schedules.cpu.bfloat16 import narrowed
+from fusetune.schedules.cpu.bfloat16 import may_round, narrowed
 from fusetune.schedules.cpu.gemm import Arithmetic
 from fusetune.schedules.cpu.loops import Tensor
 from fusetune.schedules.cpu.pairs import Bf16Tile, paired
@@ -56,8 +55,7 @@ class Bf16Gemm(WordGemm):
 
     @classmethod
     def accepts(cls, workload: Workload, device: Cpu) -> bool:
-        is_allowed = device.has_bfloat16 and workload.precision == BRAIN_FLOAT
-        return is_allowed and workload.operands[1].dtype == "float32"
+        return may_round(workload, device) and workload.operands[1].dtype == "float32"
 
     @cached_property
     def arithmetic(self) -> Arithmetic:

@@ -137,7 +137,7 @@ class Bf16PackedGemm(PackedGemm):
 
     @classmethod
     def accepts(cls, workload: Workload, device: Cpu) -> bool:
-        is_allowed = device.has_bfloat16 and workload.precision == BRAIN_FLOAT
+        is_allowed = bfloat16.may_round(workload, device)
         has_pairs = PackedProduct(workload).form.name == BRAIN_FLOAT.name
         return is_allowed and has_pairs and super().accepts(workload, device)
 
