@@ -54,6 +54,7 @@ class Given:
     seed: int = 0
     context: int | None = None
     most_trips: int = MOST_TRIPS
+    batch: int = 1
 
     def with_examples(self, examples: Any) -> Given:
         """Take a model's own `examples`, unless the user gave some.

@@ -10,6 +10,7 @@ from typing import Protocol
 import tvm
 
 from fusetune.core.arrays import Array
+from fusetune.core.entries import CALL
 from fusetune.core.quantization import Quantization
 from fusetune.core.signature import TensorSpec
 from fusetune.core.size import at
@@ -67,6 +68,7 @@ class Model:
     decoder: Decoder | None = None
     stored_as: Callable[[Quantization], list[Model]] | None = None
     """Imports it again with rounded weights, if its frontend can do that without a copy of them."""
+    entry: str = CALL
 
     def at(self, sizes: Mapping[str, int]) -> Model:
         """Return it at other sizes within its ranges."""

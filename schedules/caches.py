@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import Any
 
 from tvm import tirx
 from tvm.tirx import PrimFunc
 
 from fusetune.core import families
 from fusetune.core.operand import Operand
-from fusetune.core.size import LIVE, Range, least, live
+from fusetune.core.size import LIVE, Range, least, live, most
 from fusetune.core.view import View, coalesce
 from fusetune.core.workload import ANCHOR, Step, Workload
 from fusetune.schedules.composed import Composed, buffers_for, in_turn
@@ -20,6 +21,18 @@ from fusetune.schedules.template import D, Knobs, Template
 from fusetune.tir.statements import Buffer, Expr, Index, let
 
 _FILLED = "tokens in the cache"
+
+
+@dataclass(frozen=True)
+class Span:
+    """The keys that one token sees lie before `end`, and the call's own from `start` on. Both are
+    safe to read with, even where the tokens do not fit. `place` is that of the token's caches.
+    """
+
+    fits: Expr
+    start: Expr
+    end: Expr
+    place: Index
 
 
 @dataclass(frozen=True)
@@ -32,9 +45,13 @@ class Cached:
     def family(self) -> families.CachedAttention:
         return self.workload.attributes(families.CachedAttention)
 
+    @cached_property
+    def operands(self) -> dict[str, Operand]:
+        return self.family.named(self.workload.operands)
+
     @property
     def shared(self) -> int:
-        return self.workload.operands[1].shape[0]
+        return self.operands["keys"].shape[0]
 
     @property
     def group(self) -> int:
@@ -50,11 +67,11 @@ class Cached:
 
     @property
     def features(self) -> int:
-        return self.workload.operands[2].shape[2]
+        return self.operands["values"].shape[2]
 
     @property
     def capacity(self) -> int:
-        return self.workload.operands[3].shape[1]
+        return self.operands["keys"].shape[1]
 
     @property
     def usual_start(self) -> int:
@@ -74,11 +91,35 @@ class Cached:
         low, high = (let(first + n * (count - first) // splits) for n in (split, split + 1))
         return low, high
 
-    def start(self, buffer: Buffer, dtype: str) -> tuple[Expr, Expr]:
+    @property
+    def is_prompt(self) -> bool:
+        """Whether a token may see others of the same call."""
+        return self.family.appends and not self.family.apart and most(self.tokens) > 1
+
+    @property
+    def is_plain_prompt(self) -> bool:
+        return self.is_prompt and not (self.family.biased or self.family.sinks)
+
+    def start(self, buffer: Buffer, dtype: str, token: Index = 0) -> tuple[Expr, Expr]:
         """Return whether the new tokens fit, and a start that is safe to read from even if not."""
-        given = tirx.BufferLoad(buffer, [self.workload.operands[5].view.offset])
-        fits = tirx.And(given >= 0, given <= live(self.capacity - self.tokens))
+        at = self.operands["start"].view.locate([token] if self.family.apart else [])
+        given = tirx.BufferLoad(buffer, [live(at)])
+        added = self.tokens if self.is_prompt else int(self.family.appends)
+        fits = tirx.And(given >= 0, given <= live(self.capacity - added))
         return fits, tirx.Select(fits, given, tirx.const(0, "int64")).astype(dtype)
+
+    def span(self, tensors: Mapping[str, Any], token: Index, dtype: str) -> Span:
+        """`tensors` are the device's own, by their roles."""
+        fits, start = map(let, self.start(tensors["start"].buffer, dtype, token))
+        end = let(start + (token + 1 if self.is_prompt else int(self.family.appends)))
+        if (places := tensors.get("places")) is None:
+            return Span(fits, start, end, 0)
+        return Span(fits, start, end, let(places.buffer[live(places.view.locate([token]))]))
+
+    def shift(self, cache: View, head: Index, span: Span) -> Index:
+        """Return how far a head of one token's cache lies from where the operand's map has it."""
+        closer = 0 if self.family.appends else head * (self.capacity - span.end) * cache.shape[2]
+        return span.place - closer
 
 
 class PromptAttention(Composed[D]):
@@ -90,7 +131,7 @@ class PromptAttention(Composed[D]):
 
     @classmethod
     def accepts(cls, workload: Workload, device: D) -> bool:
-        return Cached(workload).tokens > 1
+        return Cached(workload).is_plain_prompt
 
     @cached_property
     def cached(self) -> Cached:
@@ -138,13 +179,13 @@ class PromptAttention(Composed[D]):
 
 
 class TokenAttention(Template[D]):
-    """One query of each head."""
+    """Takes each token's queries by themselves."""
 
-    computes = (families.CachedAttention,)
+    computes = (families.CachedAttention, families.SourceAttention)
 
     @classmethod
     def accepts(cls, workload: Workload, device: D) -> bool:
-        return Cached(workload).tokens == 1
+        return not Cached(workload).is_plain_prompt
 
     @cached_property
     def _cached(self) -> Cached:

@@ -40,6 +40,10 @@ def field(form: Form, word: Expr, number: Index) -> Expr:
     if form.bits == 32:
         return word
     bits, lowest = bits_as(word, "uint32"), number % 2 * 16 + number // 2 * form.bits
+    if form.name == "fp16":
+        return converted(
+            bits_as(converted(bits >> like(lowest, bits), "uint16"), "float16"), "float32"
+        )
     if form.bits == 16:
         return bits_as(bits << like(16 - lowest, bits) & like(0xFFFF0000, bits), "float32")
     if form.bits == 8:

@@ -125,7 +125,7 @@ def _traced(
         trace.layers,
         trace.provenance,
         trace.taps,
-        tuple(trace.state.values()),
+        tuple(replace(each, is_updated=p in trace.updates) for p, each in trace.state.items()),
         trace.layer_names,
         tuple(trace.branches),
         current(),
@@ -147,6 +147,11 @@ def new_state(state: State) -> Tensor:
 def set_state(old: Tensor, new: Tensor) -> None:
     """`old` is what `new_state` gave."""
     CURRENT.get().updates[old.expr] = new.astype(old.dtype).broadcast(old.shape)
+
+
+def set_start(cache: Tensor, new: Tensor) -> None:
+    """Like `set_state`, for as many of its first elements as `new` has."""
+    CURRENT.get().updates[cache.expr] = new
 
 
 def _input(param: Any, number: int, dtype: str) -> Tensor:

@@ -2,73 +2,132 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-import transformers
 from torch.export import ExportedProgram
-from tvm import relax, te, tirx
 
 from fusetune.core.arrays import Array, from_torch
-from fusetune.core.errors import FusetuneError, UsageError
-from fusetune.core.matrix import Matrix, Rounded
-from fusetune.core.provenance import Provenance
+from fusetune.core.entries import CALL, ENCODE, IDS, SOURCE, SOURCE_IDS, STEP, STEP_INPUTS
+from fusetune.core.errors import UsageError
+from fusetune.core.matrix import Matrix, Rounded, exact_form
 from fusetune.core.quantization import Quantization
-from fusetune.core.region import Region
-from fusetune.core.signature import TensorSpec
 from fusetune.core.size import Range
-from fusetune.core.state import POSITION, State
 from fusetune.core.words import FORMS
 from fusetune.formats.generation import Generation
 from fusetune.formats.manifest import Decoder
 from fusetune.formats.tokenizer import pack_tokenizer
-from fusetune.frontends.algebra.graph import new_state, set_state, trace_graph
-from fusetune.frontends.algebra.indexing import require
-from fusetune.frontends.algebra.tensor import Tensor, emit_kernel
-from fusetune.frontends.algebra.trace import CURRENT, translating
+from fusetune.frontends.algebra.graph import trace_graph
 from fusetune.frontends.inputs import Given
-from fusetune.frontends.model import Compute, Model, NamedReference
+from fusetune.frontends.model import Model, NamedReference
 from fusetune.frontends.regions import over_regions
-from fusetune.frontends.sizes import Declared, Sizing
-from fusetune.frontends.torch.alike import Outlined
-from fusetune.frontends.torch.decoder_export import (
+from fusetune.frontends.sizes import Declared, Sizing, fix_sizes
+from fusetune.frontends.torch.converters.caches import CachedLayer
+from fusetune.frontends.torch.decoder_calls import (
     as_defined,
-    cache_argument,
-    check_decoder,
-    export_decoder,
-    last_logits,
+    encoded,
+    has_encoder,
+    logits_of,
+    new_cache,
+    vocabulary,
 )
+from fusetune.frontends.torch.decoder_entries import Entries
+from fusetune.frontends.torch.decoder_export import export_decoder, export_encoder, require_guards
+from fusetune.frontends.torch.decoder_layers import check_decoder, find_layers
 from fusetune.frontends.torch.hollow import Hollow
-from fusetune.frontends.torch.hugging_face import load_tokenizer, quietly
+from fusetune.frontends.torch.hugging_face import load_tokenizer, quietly, usual_inputs
 from fusetune.frontends.torch.steady_context import check_steady
-from fusetune.frontends.torch.traces import Trace
-from fusetune.frontends.torch.translate import WRAPPED, translate
-from fusetune.tir.sizes import variable
+from fusetune.frontends.torch.translate import results_of
 
-_IDS, _TOKENS = "input_ids", "tokens"
+_TOKENS, _CONVERSATIONS = "tokens", "conversations"
+_USUAL_SOURCE = 1024
+"""In tokens, for a model whose positions have no end."""
+
+
+@dataclass(frozen=True)
+class _Entry:
+    name: str
+    sizings: Sequence[Sizing]
+    program: ExportedProgram
+    graph: Callable[..., Any]
+    """The method of `Entries` that translates it."""
 
 
 def import_decoder(source: Any, given: Given, notes: Sequence[str] = ()) -> list[Model]:
-    """Return it for one token, and for any number of them up to the context."""
-    if given.hints or given.dims:
-        raise UsageError("with --context, the input is any number of token ids; describe no other")
+    """Return it for one token, for any number of them, and then for its other entry points."""
     assert given.context is not None
-    check_decoder(source, given.context)
+    check_decoder(source, context := given.context)
+    sizing = _source_sizing(source, given)
     with quietly():
         hollow = Hollow(source)
         tokenizer = load_tokenizer(source.name_or_path) if source.name_or_path else None
-        program = export_decoder(hollow.model, given.context)
+        with hollow.filled(_matrices(hollow, None)):
+            layers = find_layers(hollow.model, context)
+            check_steady(hollow.model, context)
+        entries = _entries(hollow.model, context, given.batch, sizing)
     packed = pack_tokenizer(tokenizer) if tokenizer else ""
-    generation = Generation.of(source.generation_config)
-    decoder = Decoder(given.context, _end_tokens(source, tokenizer), packed, generation)
-    imported = _Import(hollow, program, decoder, tuple(notes))
-    with quietly(), hollow.filled(imported.matrices(None)):
-        check_steady(hollow.model, given.context)
-    return imported.models(None)
+    generation = Generation.of(source.generation_config, source.config)
+    ends, room = _end_tokens(source, tokenizer), _source_room(entries[-1]) if sizing else 0
+    decoder = Decoder(context, ends, packed, generation, given.batch, room)
+    return _Import(hollow, layers, entries, decoder, tuple(notes)).models(None)
+
+
+def _source_sizing(model: Any, given: Given) -> Sizing | None:
+    """Tokens may be any number up to a limit. Any other source has one shape."""
+    name = model.main_input_name
+    if has_encoder(model) and name != IDS and not given.dims:
+        hints, usual = usual_inputs(model, model.config)
+        own = replace(given, hints=(*(x for x in hints.values() if x.name == name), *given.hints))
+        return fix_sizes([Declared(name)], own, usual)[0]
+    if not has_encoder(model) or name != IDS:
+        if given.hints or given.dims:
+            raise UsageError("with --context, the inputs' sizes are the model's; describe no other")
+        return None
+    limit = getattr(model.get_encoder().config, "max_position_embeddings", None)
+    usual_end = limit or max(_USUAL_SOURCE, given.context or 0)
+    lengths = given.dims.get(SOURCE, Range(SOURCE, 1, usual_end))
+    if (
+        given.hints
+        or given.dims.keys() - {SOURCE}
+        or not isinstance(lengths, Range)
+        or not lengths.low
+    ):
+        raise UsageError(f"with --context, describe no other input than by --dim {SOURCE}=1..N")
+    if limit and lengths.high > limit:
+        raise UsageError(
+            f"the model has positions for {limit} tokens; give --dim {SOURCE}=1..{limit}"
+        )
+    declared = Declared(SOURCE_IDS, (1, SOURCE), "int64")
+    return Sizing({SOURCE: lengths.high}, (declared,), {}, (lengths,))
+
+
+def _entries(model: Any, context: int, batch: int, source: Sizing | None) -> list[_Entry]:
+    def from_two(name: str, most: int, *declared: Declared) -> Sizing:
+        return Sizing({name: most}, declared, {}, (Range(name, 2, most),) if most > 2 else ())
+
+    many = from_two(_TOKENS, context, Declared(IDS, (1, _TOKENS), "int64"))
+    sizings = replace(many, sizes={_TOKENS: 1}, ranges=()), many
+    entries = [_Entry(CALL, sizings, export_decoder(model, of_each=False), Entries.tokens)]
+    if batch > 1:
+        names = STEP_INPUTS if source else STEP_INPUTS[:-1]
+        vectors = (Declared(name, (_CONVERSATIONS,), "int64") for name in names)
+        rows = from_two(
+            _CONVERSATIONS, batch, Declared(IDS, (_CONVERSATIONS, 1), "int64"), *vectors
+        )
+        entries.append(_Entry(STEP, [rows], export_decoder(model, of_each=True), Entries.step))
+    if source:
+        entries.append(_Entry(ENCODE, [source], export_encoder(model, source), Entries.source))
+    return entries
+
+
+def _source_room(encoder: _Entry) -> int:
+    """Count the keys of the longest source."""
+    (sizing,), keys = encoder.sizings, results_of(encoder.program)[0].meta["val"]
+    return sizing.sizes[SOURCE] if sizing.ranges else int(keys.shape[1])
 
 
 def _end_tokens(model: Any, tokenizer: Any) -> tuple[int, ...]:
@@ -76,101 +135,68 @@ def _end_tokens(model: Any, tokenizer: Any) -> tuple[int, ...]:
     return tuple(sorted({int(n) for each in known if each is not None for n in np.ravel(each)}))
 
 
+def _matrices(hollow: Hollow, how: Quantization | None) -> dict[str, Matrix]:
+    """Return each layer's. The one that gives the logits has at least 8 bits, and a table of
+    attention's biases is not rounded.
+    """
+    model, layers = hollow.model, hollow.layers.items()
+    last = {own for n, own in layers if model.get_submodule(n) is model.get_output_embeddings()}
+    heads = getattr(model.config, "num_attention_heads", None)
+    parts = {}
+    for name, columns in hollow.columns.items():
+        own = FORMS[how.stored] if how and columns.shape[1] != heads else exact_form(columns)
+        own = FORMS["int8"] if name in last and own.has_groups else own
+        parts[name] = Rounded(name, columns, own, bool(how and not how.per_channel))
+    return {n: Matrix.of(parts[own], is_table=hollow.is_table(n)) for n, own in layers}
+
+
 @dataclass(frozen=True)
 class _Import:
     hollow: Hollow
-    program: ExportedProgram
+    layers: Sequence[CachedLayer]
+    entries: Sequence[_Entry]
     decoder: Decoder
     notes: tuple[str, ...]
 
     def models(self, how: Quantization | None) -> list[Model]:
-        matrices, context = self.matrices(how), self.decoder.context
-        notes = self.notes
-        if not how and all(each.dtype.name == "bfloat16" for each in self.hollow.columns.values()):
-            notes += ("the weights are bfloat16, so --quantize bf16 halves the module at no loss",)
+        matrices = _matrices(self.hollow, how)
+        graphs = Entries(self.decoder, self.layers, matrices, vocabulary(self.hollow.model))
+        start = partial(_Conversation, self.hollow, matrices)
 
-        def start() -> Compute:
-            cache = transformers.DynamicCache(config=self.hollow.model.config)
-            return partial(self._reference, matrices, cache)
-
-        def model(sizing: Sizing) -> Model:
+        def model(entry: _Entry, sizing: Sizing) -> Model:
             if sizing.ranges:
-                _require_guards(self.program, sizing)
+                require_guards(entry.program, sizing, 1 if entry.name == ENCODE else 2)
             return Model(
-                trace_graph(sizing, partial(self._translate, matrices)),
-                ("logits",),
+                trace_graph(sizing, partial(entry.graph, graphs, entry.program)),
+                () if entry.name == ENCODE else ("logits",),
                 sizing,
                 NamedReference("transformers", lambda inputs: start()(inputs)),
-                notes,
+                self.notes,
                 start=start,
                 decoder=self.decoder,
                 stored_as=self.models,
+                entry=entry.name,
             )
 
-        one = Sizing({_TOKENS: 1}, (Declared(_IDS, (1, _TOKENS), "int64"),), {})
-        ranges = (Range(_TOKENS, 2, context),) if context > 2 else ()
-        many = replace(one, sizes={_TOKENS: context}, ranges=ranges)
-        return over_regions([one, many], model, has_steps=False)
-
-    def matrices(self, how: Quantization | None) -> dict[str, Matrix]:
-        """Return each layer's. The one that gives the logits has at least 8 bits."""
-        hollow, head = self.hollow, self.hollow.model.get_output_embeddings()
-        last = {own for n, own in hollow.layers.items() if hollow.model.get_submodule(n) is head}
-        form, parts = FORMS[how.stored if how else "float32"], {}
-        for name, columns in hollow.columns.items():
-            own = FORMS["int8"] if name in last and form.has_groups else form
-            parts[name] = Rounded(name, columns, own, bool(how and not how.per_channel))
-        layers = hollow.layers.items()
-        return {n: Matrix.of(parts[own], is_table=hollow.is_table(n)) for n, own in layers}
-
-    def _reference(
-        self, matrices: Mapping[str, Matrix], cache: Any, inputs: Mapping[str, Array]
-    ) -> list[Array]:
-        model, name = self.hollow.model, cache_argument(self.hollow.model)
-        with torch.no_grad(), quietly(), self.hollow.filled(matrices), as_defined(model):
-            ids, options = torch.tensor(inputs[_IDS]), {name: cache, **last_logits(model)}
-            return [from_torch(model(ids, use_cache=True, **options).logits[:, -1]).copy()]
-
-    def _translate(self, matrices: Mapping[str, Matrix], inputs: list[Tensor]) -> list[Tensor]:
-        (ids,), context = inputs, self.decoder.context
-        vocabulary = self.hollow.model.get_input_embeddings().weight.shape[0]
-        with translating("the decoder"):
-            start = new_state(State(TensorSpec(POSITION, (), "int64"), np.array(0, np.int64)))
-            require(start + ids.size, 0, context + 1, "the counts of all tokens")
-            positions = emit_kernel("positions", _positions, start, count=ids.size, context=context)
-            positions.below = context
-            end = emit_kernel(
-                "advance", _advance, start, ids, context=context, ids_below=vocabulary
-            )
-            set_state(start, end)
-        weights = {f"{WRAPPED}.{name}.weight": _deferred(m) for name, m in matrices.items()}
-        return translate(self.program, [ids, positions, start], weights)
+        return [
+            each
+            for entry in self.entries
+            for each in over_regions(entry.sizings, partial(model, entry), has_steps=False)
+        ]
 
 
-def _require_guards(program: ExportedProgram, sizing: Sizing) -> None:
-    """It was exported for a few tokens, and takes their positions and the first of those too."""
-    ids, region = sizing.declared[0], Region(sizing.box)
-    given = replace(sizing, declared=(ids, ids, Declared("start", ())))
-    if not (truths := Trace(program, Outlined.of, given).truths(region)).all():
-        raise FusetuneError(
-            f"the model computes something else at {region.first(~truths)} than for a few tokens, "
-            "which --context cannot follow; give a shorter one"
-        )
+class _Conversation:
+    """The reference. A source may come with its first tokens."""
 
+    def __init__(self, hollow: Hollow, matrices: Mapping[str, Matrix]) -> None:
+        self._hollow, self._matrices, self._cache = hollow, matrices, new_cache(hollow.model)
+        self._states: torch.Tensor | None = None
 
-def _deferred(matrix: Matrix) -> Tensor:
-    var = relax.Var("weights", relax.TensorType(list(matrix.shape), "float32"))
-    CURRENT.get().provenance[var] = Provenance((matrix.parts[0].name,), matrix=matrix)
-    return Tensor(var)
-
-
-def _positions(start: Any, count: int, context: int) -> Any:
-    shape = [variable(1), variable(count)]
-    return te.compute(shape, lambda _, token: tirx.min(start() + token, context - 1), "positions")
-
-
-def _advance(start: Any, ids: Any, context: int, ids_below: int) -> Any:
-    """A call that is refused leaves the position as it was, and so the state."""
-    token, end = te.reduce_axis((0, ids.shape[1])), start() + ids.shape[1]
-    is_valid = tirx.all(end <= context, ids[0, token] >= 0, ids[0, token] < ids_below)
-    return te.compute((), lambda: te.min(tirx.Select(is_valid, end, start()), token), "advance")
+    def __call__(self, inputs: Mapping[str, Array]) -> list[Array]:
+        model, tensors = self._hollow.model, {name: torch.tensor(x) for name, x in inputs.items()}
+        ids = tensors.pop(IDS)
+        with torch.no_grad(), quietly(), self._hollow.filled(self._matrices), as_defined(model):
+            for source in tensors.values():
+                self._states = encoded(model, source)
+            logits = logits_of(model, ids, self._states, self._cache, of_each=False)
+        return [from_torch(logits).copy()]

@@ -55,7 +55,7 @@ def fixed_arguments(module: Any) -> dict[str, Any]:
 def import_pretrained(name: str, given: Given) -> list[Model]:
     module, config, notes = load_pretrained(name)
     _settle_rotary(module)
-    defaults, usual = _usual_inputs(module, config)
+    defaults, usual = usual_inputs(module, config)
     hints = _with_defaults(given.hints, defaults)
     if not hints:
         raise FusetuneError(f"the inputs of hf:{name} are not known; give --input or --inputs")
@@ -135,7 +135,7 @@ def _part(model: Any, part: str) -> Any:
     raise FusetuneError(f"the model has no part {part!r}; its parts are {', '.join(parts)}")
 
 
-def _usual_inputs(module: Any, config: Any) -> tuple[dict[str, InputHint], dict[str, int]]:
+def usual_inputs(module: Any, config: Any) -> tuple[dict[str, InputHint], dict[str, int]]:
     """Return what the model's tokeniser or processor would give, and the sizes of its axes."""
     text, vision = config.get_text_config(), getattr(config, "vision_config", config)
     side = getattr(vision, "image_size", None) or 224

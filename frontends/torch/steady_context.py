@@ -12,10 +12,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import transformers
 
 from fusetune.core.errors import FusetuneError
-from fusetune.frontends.torch.decoder_export import attending, cache_argument, last_logits
+from fusetune.frontends.torch.decoder_layers import asked_at, cache_claiming
 
 _TOLERANCE = 1e-5
 
@@ -46,23 +45,10 @@ def check_steady(model: Any, context: int) -> None:
 def _operands(model: Any, last: int, cached: int | None = None) -> list[torch.Tensor]:
     """Return each layer's queries, keys and values, for tokens at the positions 1 and `last`.
 
-    Each token attends only to itself. With `cached`, the model has a cache that claims so many.
+    With `cached`, the model has a cache that claims so many.
     """
-    seen: list[torch.Tensor] = []
-
-    def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, _: object) -> torch.Tensor:
-        seen.extend([q, k, v])
-        return v.repeat_interleave(q.shape[1] // v.shape[1], 1).transpose(1, 2)
-
-    options: dict[str, Any] = {"use_cache": cached is not None, **last_logits(model)}
-    if cached is not None:
-        options[cache_argument(model)] = cache = transformers.DynamicCache(config=model.config)
-        vars(cache)["get_seq_length"] = lambda *_, **__: cached
-    # Tokens at the ends of a vocabulary are often padding, whose embedding is zero.
-    ids = torch.full([1, 2], model.get_input_embeddings().weight.shape[0] // 2)
-    with torch.no_grad(), attending(model, attend):
-        model(ids, position_ids=torch.tensor([[1, last]]), **options)
-    return seen
+    asked = asked_at(model, [1, last], None if cached is None else cache_claiming(model, cached))
+    return [x for each in asked for x in (each.q, each.k, each.v)]
 
 
 def _differ(first: Sequence[torch.Tensor], second: Sequence[torch.Tensor]) -> bool:

@@ -271,7 +271,10 @@ class _Narrow(Tensor):
         return narrowed(converted(value, "float32"))
 
 
+def tensor(buffer: Buffer, operand: Operand, view: View, grain: int = 1) -> Tensor:
+    return (_Narrow if operand.dtype == BRAIN_FLOAT.dtype else Tensor)(buffer, view, grain)
+
+
 def declare(operand: Operand, view: View, grain: int = 1) -> Tensor:
     """Declare the function's next argument."""
-    kind = _Narrow if operand.dtype == BRAIN_FLOAT.dtype else Tensor
-    return kind(parameter(operand.size, stored_dtype(operand.dtype)), view, grain)
+    return tensor(parameter(operand.size, stored_dtype(operand.dtype)), operand, view, grain)

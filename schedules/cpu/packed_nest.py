@@ -43,7 +43,7 @@ from fusetune.tir.statements import (
 )
 from fusetune.tir.vectors import converted
 
-UNPACKING = {"float32": 0, "bf16": 1, "int8": 1.5, "int4": 2.5, "uint4": 5}
+UNPACKING = {"float32": 0, "bf16": 1, "fp16": 3, "int8": 1.5, "int4": 2.5, "uint4": 5}
 """Instructions for each vector of weights."""
 _STAGING_CYCLES = 5
 

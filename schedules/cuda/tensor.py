@@ -37,10 +37,14 @@ def run_length(view: View, axis: int, dtype: str) -> int:
 
 @dataclass(frozen=True)
 class Tensor:
-    """A buffer seen through a view. A run goes along the last axis, from a multiple of its size."""
+    """A buffer seen through a view. A run goes along the last axis, from a multiple of its size.
+
+    A `shift` moves the view by what only the kernel knows, and must keep its runs aligned.
+    """
 
     buffer: Buffer
     view: View
+    shift: Index = 0
 
     @staticmethod
     def declare(operand: Operand, arrange: Callable[[View], View]) -> Tensor:
@@ -56,7 +60,7 @@ class Tensor:
         width = gcd(count, run_length(self.view, -1, self.dtype))
         with unrolled(count // width) as number:
             position = self.view.locate([*indices[:-1], indices[-1] + number * width])
-            copy(number * width, position, width)
+            copy(number * width, position + self.shift, width)
 
     def load(self, indices: Sequence[Index], count: int, conditions: Sequence[Expr] = ()) -> Run:
         """Read a run, or give zeros unless `conditions` hold."""

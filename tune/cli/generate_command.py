@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any, TextIO
 
-from fusetune.core.errors import FusetuneError
+from fusetune.core.errors import FusetuneError, UsageError
+from fusetune.formats.npz import read_npz
 from fusetune.text.generate import Generated
 from fusetune.text.request import USUAL
 
@@ -33,6 +34,9 @@ def configure(parser: ArgumentParser) -> None:
         metavar="TEXT",
         help="a message, or text to go on from (default: chat, a line a turn)",
     )
+    add("--inputs", metavar="IN.npz", help="an encoder's input, in the prompt's place")
+    add("--language", metavar="CODE", help="of speech, such as en (default: the model detects it)")
+    add("--task", metavar="NAME", help="for speech: transcribe (the default), or translate")
     add("--system", metavar="TEXT", help="a system message (default: the template's own)")
     add("--raw", action="store_true", help="go on from the prompt, with no chat template")
     for flag, metavar, kind, text in (
@@ -57,7 +61,10 @@ def _execute(options: Namespace) -> str:
     module = load(options.module, threads=options.threads, device=options.device)
     if module.decoder is None:
         raise FusetuneError(f"{options.module} is not a decoder; build the model with --context N")
-    given = {name: getattr(options, name) for name in (*options.given, "seed", "system", "raw")}
+    if options.inputs and options.prompt is not None:
+        raise UsageError("give --prompt or --inputs, and not both")
+    names = *options.given, "seed", "system", "raw", "language", "task"
+    given = {name: getattr(options, name) for name in names}
     instance, messages = module.instance(), []
 
     def answer(prompt: Any) -> Generated:
@@ -66,11 +73,14 @@ def _execute(options: Namespace) -> str:
             _show(options.stdout, piece)
         return stream.finish()
 
+    if options.inputs:
+        return _report(answer(read_npz(options.inputs)), options.json)
     if options.prompt is not None:
         return _report(answer(options.prompt), options.json)
     for line in _lines():
         messages.append({"role": "user", "content": line})
-        reply = answer(messages)
+        # An encoder takes each line by itself.
+        reply = answer(line if module.decoder.source else messages)
         messages.append({"role": "assistant", "content": reply.text})
         _show(options.stdout, f"{_report(reply, True) if options.json else ''}\n")
     return ""

@@ -36,6 +36,7 @@ def configure(parser: ArgumentParser) -> None:
 def _execute(options: Namespace) -> str:
     from fusetune.runtime.latency import median_latency_ms
     from fusetune.runtime.module import load
+    from fusetune.runtime.rehearsal import Rehearsal
 
     read = [Path(path).resolve() for path in (options.module, options.inputs) if path]
     for what, path in (("outputs", options.output), ("trace", options.trace)):
@@ -47,7 +48,7 @@ def _execute(options: Namespace) -> str:
     else:
         rng = np.random.default_rng(0)
         inputs = {spec.name: random_array(spec, rng) for spec in module.inputs}
-    outputs = module.instance().run(inputs)
+    outputs = Rehearsal(module).first_call(inputs)()
     if options.output:
         write_npz(options.output, outputs)
     latency = median_latency_ms(module, inputs)

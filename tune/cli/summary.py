@@ -48,6 +48,7 @@ def as_data(outcome: Outcome, request: Request) -> dict[str, Any]:
         "ranges": [asdict(each) for each in outcome.module.ranges],
         "variants": [
             {
+                "entry": variant.entry,
                 "sizes": variant.sizes,
                 "region": [asdict(each) for each in variant.region],
                 "inputs": {spec.name: spec.shape for spec in variant.inputs},
@@ -124,9 +125,13 @@ def _launches(race: Race) -> str:
 
 def _sizes(variant: Variant, variants: Sequence[Variant]) -> str:
     """Say what sets a variant apart from the others, and where in its ranges the figures hold."""
-    ranged = {each.name for each in variant.region}
-    varied = [n for n in variant.sizes if n in ranged or len({v.sizes[n] for v in variants}) > 1]
-    return f" at {', '.join(f'{name}={variant.sizes[name]}' for name in varied)}" if varied else ""
+    ranged, kin = (
+        {x.name for x in variant.region},
+        [v for v in variants if v.entry == variant.entry],
+    )
+    varied = [n for n in variant.sizes if n in ranged or len({v.sizes[n] for v in kin}) > 1]
+    sizes = ", ".join(f"{name}={variant.sizes[name]}" for name in varied)
+    return f" to {variant.entry}" * bool(variant.entry) + f" at {sizes}" * bool(sizes)
 
 
 def _table(kernels: Sequence[Kernel], device: Device) -> list[str]:

@@ -14,10 +14,15 @@ import numpy as np
 
 from fusetune.core.arrays import Array
 from fusetune.core.errors import FusetuneError
-from fusetune.core.words import PANEL, Form, decode, encode
+from fusetune.core.words import FORMS, PANEL, Form, decode, encode
 
 _RUN_ELEMENTS = 1 << 16
 """So many weights are converted at a time, within a core's own cache."""
+
+
+def _runs(columns: Array) -> Iterator[slice]:
+    step = -(-_RUN_ELEMENTS // columns.shape[1])
+    return (slice(start, start + step) for start in range(0, len(columns), step))
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,16 +36,11 @@ class Rounded:
     given: Array | None = None
     """Its words, if the source has rounded it already."""
 
-    def _runs(self) -> Iterator[slice]:
-        columns, depth = self.source.shape
-        step = -(-_RUN_ELEMENTS // depth)
-        return (slice(start, start + step) for start in range(0, columns, step))
-
     def _encoded(self) -> Array:
         columns, depth = self.source.shape
         words = np.empty((columns, self.form.words(depth)), np.uint32)
         largest = float(np.abs(self.source).max()) if self.has_one_scale else None
-        for run in self._runs():
+        for run in _runs(self.source):
             if self.form.peak and not np.isfinite(self.source[run]).all():
                 raise FusetuneError(f"{self.name} is not finite, so it cannot be {self.form.name}")
             words[run] = encode(self.source[run], self.form, largest)
@@ -58,12 +58,25 @@ class Rounded:
 
     def values(self) -> Array:
         """Return what the words stand for, in float32."""
-        if not self.form.peak and (self.form.bits == 32 or self.source.dtype.name == "bfloat16"):
+        if self.form.bits == 32 or (self.form.bits == 16 and self.source.dtype == self.form.dtype):
             return self.source.astype(np.float32, copy=False)
         words, values = self.words(), np.empty(self.source.shape, np.float32)
-        for run in self._runs():
+        for run in _runs(self.source):
             values[run] = decode(words[run], self.form, self.source.shape[1])
         return values
+
+
+def exact_form(columns: Array) -> Form:
+    """Return the narrowest that loses nothing. Many a checkpoint was trained in 16 bits."""
+
+    def is_exact(form: Form) -> bool:
+        runs = (columns[each] for each in _runs(columns))
+        with np.errstate(over="ignore"):
+            return columns.dtype == form.dtype or all(
+                (x.astype(form.dtype) == x).all() for x in runs
+            )
+
+    return next(filter(is_exact, (FORMS["bf16"], FORMS["fp16"])), FORMS["float32"])
 
 
 @dataclass(frozen=True, eq=False)

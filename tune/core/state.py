@@ -13,19 +13,21 @@ from fusetune.core.signature import TensorSpec
 from fusetune.core.size import most
 
 _ALIGNMENT = 256
-POSITION, CACHES = "position", ("keys_", "values_")
-"""In a decoder's state: the count of its tokens, and how the names of its caches begin."""
+POSITION, SOURCE_LENGTH, CACHES = "position", "source_length", ("keys_", "values_")
+"""In a decoder's state: the counts of its tokens and of its source's keys, and how the names of its
+caches begin."""
 
 
 @dataclass(frozen=True, eq=False)
 class State:
-    """With `initial` values, the model gives it new ones as a result of each call.
+    """Without `initial` values it is a cache, of which kernels read only what they have written.
 
-    Without, it belongs to one kernel, which writes into it and reads only what it has written.
+    If it `is_updated`, the model gives it new values as a result. Those may fill a cache's start.
     """
 
     spec: TensorSpec
-    initial: Array | None
+    initial: Array | None = None
+    is_updated: bool = False
 
 
 def lay_out_state(specs: Iterable[TensorSpec]) -> list[range]:

@@ -15,6 +15,7 @@ uint4 holds what a model has rounded itself, and counts as floats: (integer − 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -40,6 +41,11 @@ class Form:
     @property
     def per_word(self) -> int:
         return 32 // self.bits
+
+    @property
+    def dtype(self) -> Any:
+        """That of a weight, if those are floats."""
+        return bfloat16() if self.name == "bf16" else np.dtype(f"float{self.bits}")
 
     @property
     def has_groups(self) -> bool:
@@ -72,6 +78,7 @@ FORMS = {
     for each in (
         Form("float32", 32),
         Form("bf16", 16),
+        Form("fp16", 16),
         Form("int8", 8, INT8_PEAK),
         Form("int4", 4, INT4_ZERO * _MOST_MULTIPLIER),
         Form("uint4", 4),
@@ -88,8 +95,7 @@ def encode(columns: Array, form: Form, largest: float | None = None) -> Array:
         levels = np.rint(spans / np.where(scales, scales, 1)).reshape(count, -1) + INT4_ZERO
         return encode_spans(levels, scales[..., 0], np.full(scales.shape[:2], INT4_ZERO))
     if not form.peak:
-        dtype = np.float32 if form.bits == 32 else bfloat16()
-        return np.ascontiguousarray(np.pad(columns.astype(dtype), padding)).view(np.uint32)
+        return np.ascontiguousarray(np.pad(columns.astype(form.dtype), padding)).view(np.uint32)
     values = np.ascontiguousarray(np.pad(columns, padding), np.float32)
     peaks = np.abs(values).max(1, keepdims=True, initial=largest or 0)
     scales = peaks / np.float32(form.peak)
@@ -124,8 +130,7 @@ def decode(words: Array, form: Form, depth: int) -> Array:
         levels = _apart(weights, form).reshape(-1, SPAN) - (headers & 15).astype(np.int8)
         return np.asarray(levels * headers.view(np.float32)).reshape(count, -1)[:, :depth]
     if not form.peak:
-        floats = words.view(np.float32 if form.bits == 32 else bfloat16())
-        return floats[:, :depth].astype(np.float32, copy=False)
+        return words.view(form.dtype)[:, :depth].astype(np.float32, copy=False)
     scales, blocks = words[:, :1].view(np.float32), words[:, 1:].reshape(-1, form.block_words)
     if form.has_groups:
         multipliers = blocks[:, :1].view(np.int8).reshape(count, -1)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
 _NOT_FOLLOWED = {
     **dict.fromkeys(["num_beams", "guidance_scale"], 1),
-    **dict.fromkeys(["penalty_alpha", "token_healing", "dola_layers"], 0),
+    **dict.fromkeys(["penalty_alpha", "token_healing", "dola_layers", "return_timestamps"], 0),
     **dict.fromkeys(["watermarking_config", "constraints", "force_words_ids"], 0),
 }
 """The other ways to search that transformers has, each with the value that turns it off."""
@@ -49,12 +49,28 @@ class Generation:
     max_new_tokens: int | None = None
     max_time: float | None = None
     stop_strings: Sequence[str] = ()
+    decoder_start_token_id: int | None = None
+    forced_decoder_ids: Sequence[tuple[int, int | None]] = ()
+    lang_to_id: Mapping[str, int] | None = None
+    task_to_id: Mapping[str, int] | None = None
+    language: str | None = None
+    task: str | None = None
+    no_timestamps_token_id: int | None = None
     not_followed: Sequence[str] = ()
 
     @staticmethod
-    def of(config: Any) -> Generation:
-        """Take one of transformers."""
+    def of(config: Any, model_config: Any = None) -> Generation:
+        """Take one of transformers. How a reply begins may be in the model's own configuration."""
         stated = {each.name: getattr(config, each.name, None) for each in fields(Generation)}
+        for name in ("decoder_start_token_id", "forced_decoder_ids"):
+            if stated[name] is None:
+                stated[name] = getattr(model_config, name, None)
+        if stated["decoder_start_token_id"] is None:
+            stated["decoder_start_token_id"] = getattr(config, "bos_token_id", None)
+        if isinstance(language := stated["language"], str):
+            from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
+            stated["language"] = TO_LANGUAGE_CODE.get(language.lower(), language)
         if isinstance(biases := stated["sequence_bias"], dict):
             stated["sequence_bias"] = list(biases.items())
         if isinstance(text := stated["stop_strings"], str):

@@ -21,6 +21,7 @@ from types import UnionType
 from typing import Any, BinaryIO, get_args, get_origin, get_type_hints
 
 from fusetune.core.device import BFLOAT16_PAIRS, Device, Rates, device_from_json
+from fusetune.core.entries import CALL
 from fusetune.core.errors import FusetuneError, summarize
 from fusetune.core.signature import Check, TensorSpec
 from fusetune.core.size import Range, Size, at, region_of
@@ -115,6 +116,8 @@ class Variant:
 
     Where the source branches on its sizes, each variant takes a region that is `part_of` what was
     asked for. It has no `function` either, and its `ranges` leave out those of a single size.
+
+    A decoder's variants may belong to different entry points, which `fusetune.core.entries` names.
     """
 
     function: str
@@ -126,6 +129,7 @@ class Variant:
     ranges: tuple[Range, ...] = ()
     formulas: Formulas | None = None
     part_of: Whole | None = None
+    entry: str = CALL
 
     @property
     def whole(self) -> Whole:
@@ -184,13 +188,16 @@ class StoredWeights:
 class Decoder:
     """What makes a module a language model's decoder. It holds up to `context` tokens.
 
-    `tokenizer` is empty, or what `fusetune.formats.tokenizer` packed.
+    `tokenizer` is empty, or what `fusetune.formats.tokenizer` packed. A step takes up to `batch`
+    conversations. With an encoder, there is room for `source` keys.
     """
 
     context: int
     end_tokens: tuple[int, ...] = ()
     tokenizer: str = field(default="", repr=False)
     generation: Generation = field(default_factory=Generation, repr=False)
+    batch: int = 1
+    source: int = 0
 
 
 @dataclass(frozen=True)
@@ -221,11 +228,11 @@ class Manifest:
 
 def format_for(variants: Sequence[Variant], device: Device) -> int:
     """A release that knows no regions would take the first for the whole. Nor would it write into
-    an input, or look whether the processor has bfloat16.
+    an input, look whether the processor has bfloat16, or tell entry points apart.
     """
     writes = any(spec.replaces is not None for spec in variants[0].outputs)
     is_new = writes or BFLOAT16_PAIRS in device.extensions
-    return FORMAT if is_new or any(each.part_of for each in variants) else _WITHOUT_REGIONS
+    return FORMAT if is_new or any(v.part_of or v.entry for v in variants) else _WITHOUT_REGIONS
 
 
 def append_manifest(path: Path, manifest: Manifest) -> None:

@@ -26,7 +26,7 @@ from fusetune.fusion.kernels.check_accesses import check_accesses
 from fusetune.fusion.kernels.expand_loops import Body, expand_loops
 from fusetune.fusion.kernels.form_kernels import form_kernels
 from fusetune.fusion.kernels.group_kernels import group_kernels
-from fusetune.fusion.kernels.lower_precision import lower_precision
+from fusetune.fusion.kernels.lower_precision import lower_precision, narrow_caches
 from fusetune.fusion.kernels.narrow_tensors import narrow_tensors
 from fusetune.fusion.kernels.store_int8 import store_int8
 from fusetune.fusion.kernels.update_state import update_inputs, update_state
@@ -56,7 +56,7 @@ from fusetune.fusion.rewrites.spell_out_attention import spell_out_attention
 from fusetune.fusion.rewrites.split_extremes import split_extremes
 from fusetune.fusion.rewrites.split_masks import split_masks
 from fusetune.fusion.rewrites.split_regions import split_regions
-from fusetune.fusion.rewrites.strip_casts import strip_casts
+from fusetune.fusion.rewrites.strip_casts import Borders, strip_casts
 from fusetune.fusion.rewrites.view_resizes import view_resizes
 from fusetune.operators.calls import Expr, Var, dtype_of
 from fusetune.system.files import replacing
@@ -109,7 +109,8 @@ def fuse(
         fused = _fused(bodies[name], replace(options, narrow_types=(), weightless=None), dump)
         return fused, list(map(dtype_of, bodies[name].params))
 
-    fused = update_state(update_inputs(_fused(graph, options, dump), replaced), state)
+    state, caches = narrow_caches(state, len(graph.outputs), options.precision)
+    fused = update_state(update_inputs(_fused(graph, options, dump, caches), replaced), state)
     fused = replace(keep_journals(fused), operators=operators)
     return dump("expand_loops", expand_loops(fused, fuse_body)) if graph.loops else fused
 
@@ -132,11 +133,17 @@ def _with_loops(graph: Graph, options: FusionOptions, dump: _Dump) -> Graph:
     return _simplified(graph, dump)
 
 
-def _fused(graph: Graph, options: FusionOptions, dump: _Dump) -> FusedGraph:
+def _fused(
+    graph: Graph, options: FusionOptions, dump: _Dump, caches: Borders | None = None
+) -> FusedGraph:
     """Each loop is still one call."""
     graph, borders = strip_casts(graph, options.narrow_types if options.allows("casts") else ())
     if borders:
         dump("strip_casts", graph)
+    if caches:
+        borders = Borders(
+            {**borders.inputs, **caches.inputs}, {**borders.outputs, **caches.outputs}
+        )
     for fusion, rewrite in _REWRITES:
         if options.allows(fusion):
             graph = dump(rewrite.__name__, rewrite(graph))

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import cycle, islice
 
 import numpy as np
 
 from fusetune.core.arrays import Array, random_array
+from fusetune.core.entries import IDS
 from fusetune.frontends.model import Model, NamedReference
 from fusetune.measure.verify_module import Sample
 
@@ -27,8 +29,11 @@ def converse(model: Model, first: Inputs, usual: Model, seed: int) -> list[Turn]
     return _answered([(model, first), *(_drawn(each, rng) for each in (usual, model, usual))])
 
 
-def decodings(token: Model, prompts: Iterable[Model], seed: int) -> list[list[Turn]]:
+def decodings(
+    token: Model, prompts: Iterable[Model], sources: Sequence[Model], seed: int
+) -> list[list[Turn]]:
     """Return runs of a decoder: prompts of these sizes one after another, with a token after each.
+    Each size of the `sources` comes with the first call of some run.
 
     The reference could take minutes over one that fills a long context, so that is left out.
     """
@@ -41,10 +46,28 @@ def decodings(token: Model, prompts: Iterable[Model], seed: int) -> list[list[Tu
                 runs, room = [*runs, []], context
             runs[-1].append(model)
             room -= length
-    return [_answered([_drawn(each, rng) for each in run]) for run in runs]
+    runs += [[token]] * (len(sources) - len(runs))
+    drawn = [[_drawn(each, rng) for each in run] for run in runs]
+    for ((_, first), *_), source in zip(drawn, cycle(sources)):
+        first |= _drawn(source, rng)[1]
+    return list(map(_answered, drawn))
 
 
-def _drawn(model: Model, rng: np.random.Generator) -> tuple[Model, Inputs]:
+def as_a_step(step: Model, turns: Sequence[Turn]) -> tuple[Turn, list[int]]:
+    """Return the step that makes some of the turns of one token again, and their numbers.
+
+    Those have different lengths and sources. The last is the very first turn.
+    """
+    single = (n for n, (_, sample) in enumerate(turns) if sample.inputs[IDS].size == 1)
+    rows = list(islice(cycle(single), step.inputs[0].shape[0]))[::-1]
+    samples = [turns[number][1] for number in rows]
+    ids = np.vstack([each.inputs[IDS] for each in samples])
+    logits = [np.vstack([each.expected[0] for each in samples])]
+    reference = NamedReference(step.reference.name, lambda _: logits)
+    return (replace(step, reference=reference), Sample({IDS: ids}, logits)), rows
+
+
+def _drawn(model: Model, rng: np.random.Generator) -> tuple[Model, dict[str, Array]]:
     inputs = {spec.name: random_array(spec, rng) for spec in model.inputs}
     return model, inputs | dict(model.sizing.integers)
 

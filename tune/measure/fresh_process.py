@@ -12,13 +12,16 @@ import subprocess
 import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from fusetune.core.arrays import Array
+from fusetune.core.entries import IDS
 from fusetune.core.errors import FusetuneError, summarize
 from fusetune.core.margins import with_margins
-from fusetune.runtime.module import load
+from fusetune.runtime.module import Instance, load
+from fusetune.runtime.rehearsal import Rehearsal
 from fusetune.runtime.watch import Argument, watch
 
 # tvm_ffi imports these three if it can, which takes seconds. A module of bfloat16 needs the last.
@@ -36,11 +39,15 @@ _ENVIRONMENT = {"TVM_USE_RUNTIME_LIB": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 @dataclass(frozen=True)
 class Call:
-    """It `goes_on` from the state that the call before it left, or else starts afresh."""
+    """It `goes_on` from the state that the call before it left, or else starts afresh.
+
+    A step's `rows` number the earlier calls whose starting states it takes. It leaves its last one.
+    """
 
     inputs: Mapping[str, Array]
     watched: Collection[Argument] = ()
     goes_on: bool = False
+    rows: Sequence[int] = ()
 
     def lent(self) -> dict[str, Array]:
         return {name: with_margins(each) for name, each in self.inputs.items()}
@@ -52,12 +59,20 @@ Answer = tuple[Mapping[str, Array], Mapping[Argument, Array]]
 
 def run_here(path: Path | str, options: Mapping[str, Any], calls: Sequence[Call]) -> list[Answer]:
     """The outputs come from plain calls, before any is watched. `options` are those of `load`."""
-    module, outputs = load(path, **options).instance(), []
+    rehearsal, outputs, before = Rehearsal(load(path, **options)), [], dict[int, Instance]()
+    module, stepped = rehearsal.instance, {number for call in calls for number in call.rows}
     module._runnable().read_margins()
-    for call in calls:
-        if not call.goes_on:
-            module.reset()
-        outputs.append(module.run(call.lent()))
+    for number, call in enumerate(calls):
+        if call.rows:
+            *others, module = (before[each].fork() for each in call.rows)
+            outputs.append({"logits": module.step([*others, module], call.inputs[IDS])})
+            continue
+        run = (
+            partial(module.run, call.lent()) if call.goes_on else rehearsal.first_call(call.lent())
+        )
+        if number in stepped:
+            before[number] = module.fork()
+        outputs.append(run())
     buffers = [watch(module, each.lent(), each.watched) if each.watched else {} for each in calls]
     return list(zip(outputs, buffers, strict=True))
 

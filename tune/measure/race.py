@@ -12,7 +12,8 @@ import numpy as np
 
 from fusetune.backends.backend import Backend
 from fusetune.core.arrays import Array
-from fusetune.runtime.module import Instance, Module, as_instance
+from fusetune.runtime.module import Module
+from fusetune.runtime.rehearsal import Rehearsal
 
 ROUNDS, MOST_ROUNDS = 9, 41
 TURN_SECONDS = 0.02
@@ -45,23 +46,23 @@ def race_modules(
     """`inputs` has a set for each variant. The two take turns, and take turns at going first.
     There are more than the usual rounds while the `seconds` last.
     """
-    ratios, holder, rival = list[float](), as_instance(holder), as_instance(rival)
+    ratios, old, new = list[float](), Rehearsal(holder), Rehearsal(rival)
     deadline = time.monotonic() + seconds
     with backend.resident(inputs) as resident:
         # The first round only warms both up.
         while len(ratios) <= ROUNDS or (len(ratios) <= MOST_ROUNDS and time.monotonic() < deadline):
-            order = (holder, rival) if len(ratios) % 2 else (rival, holder)
+            order = (old, new) if len(ratios) % 2 else (new, old)
             times = {each: [_turn(each, own) for own in resident] for each in order}
-            ratios.append(statistics.geometric_mean(np.divide(times[rival], times[holder])))
+            ratios.append(statistics.geometric_mean(np.divide(times[new], times[old])))
     return Race.judge(ratios[1:])
 
 
-def _turn(module: Instance, inputs: Mapping[str, Any]) -> float:
+def _turn(rehearsal: Rehearsal, inputs: Mapping[str, Any]) -> float:
     times: list[float] = []
     while sum(times) < TURN_SECONDS:
-        module.reset()
+        call = rehearsal.first_call(inputs)
         start = time.perf_counter()
-        module.run(inputs)
-        module.synchronize()
+        call()
+        rehearsal.instance.synchronize()
         times.append(time.perf_counter() - start)
     return statistics.median(times)

@@ -139,6 +139,7 @@ def _variant(number: int, model: Model, graph: FusedGraph, functions: Functions)
         outputs=_outputs(model, graph),
         kernels=functions.kernels(graph, model.sizing.sizes),
         checks=at(model.traced.checks, model.sizing.sizes),
+        entry=model.entry,
         part_of=Whole(whole, inputs) if whole else None,
     )
     if (ranged := graph.ranged) is None:

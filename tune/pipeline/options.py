@@ -63,6 +63,9 @@ class BuildOptions:
         int | None,
         Flag("build a language model as a decoder that keeps N tokens", metavar="N", type=int),
     ] = None
+    batch: Annotated[
+        int, Flag("with --context: step up to B conversations at once", metavar="B", type=int)
+    ] = 1
     target: Annotated[
         str | None,
         Flag(

@@ -32,6 +32,8 @@ from fusetune.system.address import Address
 from fusetune.system.driver import gpu_index
 from fusetune.system.host import check_threads
 
+_LARGEST_BATCH = 1024
+
 
 @dataclass(frozen=True)
 class Request:
@@ -124,6 +126,12 @@ def _check_values(options: BuildOptions) -> None:
     context = options.context
     if context is not None and not (type(context) is int and 2 <= context <= LONGEST_RANGE):
         raise UsageError(f"the context must be from 2 to {LONGEST_RANGE} tokens, not {context!r}")
+    if not (type(batch := options.batch) is int and 1 <= batch <= _LARGEST_BATCH):
+        raise UsageError(f"--batch must be from 1 to {_LARGEST_BATCH}, not {batch!r}")
+    if batch > 1 and context is None:
+        raise UsageError(
+            f"--batch is for a decoder, and needs --context; or give --dim batch={batch}"
+        )
     if not (type(options.max_trips) is int and 1 <= options.max_trips < 2**31):
         raise UsageError(f"--max-trips must be from 1 to {2**31 - 1}, not {options.max_trips!r}")
     limits = {"the tolerance": options.tolerance, "--verify-timeout": options.verify_timeout}
@@ -138,7 +146,7 @@ def _given(options: BuildOptions) -> Given:
         examples = read_npz(_path(examples))
     shapes = (parse_input(text, dims) for text in ([texts] if isinstance(texts, str) else texts))
     hints, weights = (*collect_hints(examples), *shapes), _optional_path(options.weights)
-    limits = options.context, options.max_trips
+    limits = options.context, options.max_trips, options.batch
     return Given(hints, dims, weights, options.random_weights, options.seed, *limits)
 
 

@@ -82,8 +82,7 @@ class Racer:
         times = {c.task.workload: 1e3 * c.seconds for c in choices if c.origin == "measured"}
         picker, named = VariantPicker(draft.manifest.variants), dict[str, float]()
         for graph, inputs in self._cases():
-            _, variant = picker.pick(list(inputs.values()))
-            pairs = zip(variant.running_kernels(), graph.calls, strict=True)
+            pairs = zip(picker.variant_for(inputs).running_kernels(), graph.calls, strict=True)
             named |= {k.name: times[call.workload] for k, call in pairs if call.workload in times}
         retime_kernels(draft.path, named)
 

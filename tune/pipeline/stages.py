@@ -45,6 +45,7 @@ from fusetune.records.log import append_records
 from fusetune.records.record import Record
 from fusetune.runtime.latency import median_latency_ms
 from fusetune.runtime.module import Module, note_source_error
+from fusetune.runtime.rehearsal import Rehearsal
 from fusetune.schedules.registry import families_on, rounding_on
 from fusetune.search.choose import Choice, choose, make_model
 from fusetune.search.cost_model import CostModel
@@ -218,7 +219,7 @@ def _with_source_error(request: Request, reporter: Reporter) -> tuple[Outcome, S
     if (module := outcome.module).decoder:
         gc.collect()
     if unrounded:
-        outputs = (module.instance().run(each.inputs).values() for each in unrounded)
+        outputs = (Rehearsal(module).first_call(each.inputs)().values() for each in unrounded)
         error = max(map(largest_error, outputs, (each.expected for each in unrounded)))
         # Those samples are of the first variant, and a decoder's rounds nothing but weights.
         is_lowered = request.fusion.precision != FULL

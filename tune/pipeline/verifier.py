@@ -13,13 +13,14 @@ import numpy as np
 
 from fusetune.backends.backend import Backend
 from fusetune.core.arrays import random_array
+from fusetune.core.entries import CALL, ENCODE, STEP
 from fusetune.core.errors import FusetuneError
 from fusetune.core.precision import FULL, NARROW, Precision
 from fusetune.core.size import at, spelled_sizes
 from fusetune.frontends.model import Model
 from fusetune.fusion.ir.fused import FusedGraph, Tap
 from fusetune.measure.branches import branch_samples, with_an_end
-from fusetune.measure.conversations import Inputs, converse, decodings
+from fusetune.measure.conversations import Inputs, as_a_step, converse, decodings
 from fusetune.measure.fresh_process import Answer, Call, run_in_fresh_process
 from fusetune.measure.long_sums import has_long_sum
 from fusetune.measure.measurer import SLOWEST_OVER_ESTIMATE
@@ -51,6 +52,8 @@ class _Case:
     is_typical: bool
     earlier_calls: int = 0
     """Those that it goes on from."""
+    rows: Sequence[int] = ()
+    """Those of a step, as in a `Call`."""
 
     def verdict(self, answers: Sequence[Answer], tolerance: float, precision: Precision) -> Verdict:
         outputs, samples = [own for own, _ in answers], list(self.samples)
@@ -94,15 +97,21 @@ class Verifier:
         self, models: Sequence[Model], graphs: Sequence[FusedGraph]
     ) -> tuple[list[_Case], list[Inputs]]:
         token, seed = models[0], self.request.seed
-        prompts = chain.from_iterable(map(models_to_verify, models[1:], graphs[1:]))
-        runs = decodings(token, prompts, seed)
+        sized = list(chain.from_iterable(map(models_to_verify, models[1:], graphs[1:])))
+        prompts, steps, sources = ([m for m in sized if m.entry == e] for e in (CALL, STEP, ENCODE))
+        runs = decodings(token, prompts, sources, seed)
         cases = [
             _Case(model, [sample], {}, True, earlier)
             for run in runs
             for earlier, (model, sample) in enumerate(run)
         ]
+        # The second turn follows each step, and reads what that has added to the caches.
+        turns, second = list(chain.from_iterable(runs)), cases[1]
+        for (model, sample), rows in (as_a_step(each, turns) for each in steps):
+            cases += [_Case(model, [sample], {}, True, rows=rows), second]
         rng = np.random.default_rng(seed)
-        return cases, [{s.name: random_array(s, rng) for s in each.inputs} for each in models]
+        typical = [{s.name: random_array(s, rng) for s in each.inputs} for each in models]
+        return cases, [typical[0] | (typical[-1] if sources else {}), *typical[1:]]
 
     def _plain_cases(
         self, models: Sequence[Model], graphs: Sequence[FusedGraph]
@@ -150,7 +159,7 @@ class Verifier:
     def verify(self, draft: Draft) -> Verdict:
         """Raise FusetuneError if the module is wrong, faults or hangs."""
         calls = [
-            Call(sample.inputs, set(case.taps.values()), case.earlier_calls > 0)
+            Call(sample.inputs, set(case.taps.values()), case.earlier_calls > 0, case.rows)
             for case in self._cases
             for sample in case.samples
         ]

@@ -127,6 +127,9 @@ class _LauncherExecutor:
     def setter(self, offset: int) -> Callable[[int], None]:
         return partial(self._state.set, offset)
 
+    def state_address(self) -> int:
+        return self._session.state_address()
+
     def synchronize(self) -> None:
         """A CPU's kernel has ended when its call returns."""
 

@@ -14,16 +14,16 @@ import numpy as np
 import tvm_ffi
 
 from fusetune.core.arrays import stored_dtype
+from fusetune.core.entries import STEP
 from fusetune.core.errors import FusetuneError, summarize
 from fusetune.formats.manifest import Variant
 from fusetune.runtime.cuda_context import check_process, start_cuda, working_on
 from fusetune.runtime.cuda_launchers import GraphLauncher, Launcher, SingleLauncher
 from fusetune.runtime.cuda_outputs import output_pool
 from fusetune.runtime.cuda_retirement import free_retired, retire
-from fusetune.runtime.inputs import check_resident, is_torch, lendable
+from fusetune.runtime.inputs import check_resident, is_on_a_gpu, is_torch, lendable
 
 _DEFAULT_STREAM, _DLPACK_DEFAULT_STREAM = 0, 1
-_CUDA = int(tvm_ffi.DLDeviceType.kDLCUDA)
 _HOST, _TORCH, _DLPACK = range(3)
 """Where an input is: on the host, or on the GPU as torch's tensor or as any other."""
 
@@ -34,8 +34,7 @@ _Call = tuple[int, list[Any], list[Any]]
 def _place(value: Any) -> int:
     if not isinstance(value, tvm_ffi.Tensor) and is_torch(value):
         return _TORCH if value.is_cuda else _HOST
-    where = getattr(value, "__dlpack_device__", None)
-    return _DLPACK if where is not None and where()[0] == _CUDA else _HOST
+    return _DLPACK if is_on_a_gpu(value) else _HOST
 
 
 def _failure(error: Exception) -> FusetuneError:
@@ -113,6 +112,9 @@ class CudaExecutor:
         own = self._graphs.setter(offset)
         return own and _reporting()(own)
 
+    def state_address(self) -> int:
+        return self._graphs.state_address()
+
     def synchronize(self) -> None:
         check_process()
         with _reporting():
@@ -137,7 +139,8 @@ class CudaExecutor:
         there are indices to check or lengths to learn.
         """
         check_process()
-        places = list(map(_place, values))
+        # The runtime itself gives a step's other inputs, on the host.
+        places = list(map(_place, values[:1] if variant.entry == STEP else values))
         try:
             if _HOST in places or not places:
                 stream, inputs, outputs = self._from_host(variant, values, places)
@@ -153,13 +156,13 @@ class CudaExecutor:
                 self._warn_of_captured_checks(variant)
         except (RuntimeError, IndexError, ValueError) as error:
             if isinstance(error, ValueError) and _HOST not in places:
-                for spec, value in zip(variant.inputs, values, strict=True):
+                for spec, value in zip(variant.inputs, values[: len(places)], strict=False):
                     check_resident(spec, _described(value), self._index)
             raise _failure(error) from error
         return outputs
 
     def _from_host(self, variant: Variant, values: Sequence[Any], places: Sequence[int]) -> _Call:
-        names = {place == _HOST: s.name for s, place in zip(variant.inputs, places, strict=True)}
+        names = {place == _HOST: s.name for s, place in zip(variant.inputs, places, strict=False)}
         if len(names) > 1:
             raise FusetuneError(
                 f"input {names[False]!r} is on the GPU and {names[True]!r} is not; put them in one "
@@ -194,7 +197,7 @@ class CudaExecutor:
 
 def _borrowed(value: Any, stream: int) -> Any:
     """Return an array that is on the GPU as TVM's tensor, ready for work on `stream`."""
-    if isinstance(value, tvm_ffi.Tensor):
+    if isinstance(value, tvm_ffi.Tensor | np.ndarray):
         return value
     return tvm_ffi.from_dlpack(value.__dlpack__(stream=stream or _DLPACK_DEFAULT_STREAM))
 

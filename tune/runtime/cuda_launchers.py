@@ -119,6 +119,9 @@ class GraphLauncher(Launcher):
         has_one = self._library.code.implements_function("fusetune_set", query_imports=True)
         return partial(self._function("set"), self._session, offset) if has_one else None
 
+    def state_address(self) -> int:
+        return int(self._function("state")(self._session))
+
     def _function(self, name: str) -> Any:
         return launcher_function(self._library.code, name)
 

@@ -14,10 +14,24 @@ from fusetune.core.nested import Keys, leaves, spelled
 from fusetune.core.signature import TensorSpec
 from fusetune.formats.manifest import Variant
 
+_DLPACK_CUDA = 2
+
 
 def is_torch(value: Any) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
+
+
+def is_on_a_gpu(value: Any) -> bool:
+    where = getattr(value, "__dlpack_device__", None)
+    return where is not None and where()[0] == _DLPACK_CUDA
+
+
+def shape_of(value: Any) -> tuple[int, ...]:
+    try:
+        return tuple(value.shape if hasattr(value, "shape") else np.shape(value))
+    except ValueError as error:
+        raise FusetuneError(f"an input is not an array: {error}") from error
 
 
 def are_plain_tensors(values: Sequence[Any]) -> bool:

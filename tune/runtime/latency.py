@@ -5,7 +5,8 @@ import time
 from collections.abc import Mapping
 
 from fusetune.core.arrays import Array
-from fusetune.runtime.module import Module, as_instance
+from fusetune.runtime.module import Module
+from fusetune.runtime.rehearsal import Rehearsal
 
 _MOST_CALLS = 100
 
@@ -15,13 +16,13 @@ def median_latency_ms(module: Module, inputs: Mapping[str, Array], seconds: floa
 
     With state, each is a first call.
     """
-    module = as_instance(module)
-    module.run(inputs)
+    rehearsal = Rehearsal(module)
+    rehearsal.first_call(inputs)()
     times: list[float] = []
     deadline = time.perf_counter() + seconds
     while len(times) < 3 or (time.perf_counter() < deadline and len(times) < _MOST_CALLS):
-        module.reset()
+        call = rehearsal.first_call(inputs)
         start = time.perf_counter()
-        module.run(inputs)
+        call()
         times.append(time.perf_counter() - start)
     return 1e3 * statistics.median(times)

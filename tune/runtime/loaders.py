@@ -58,6 +58,9 @@ class StatefulExecutor(Executor, Protocol):
     def setter(self, offset: int) -> Callable[[int], None] | None:
         """Return what writes an int64 at that byte of its state, unless its code is too old."""
 
+    def state_address(self) -> int:
+        """A module that has a step can tell it."""
+
 
 @dataclass(frozen=True)
 class ProgramNeeds:

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import os
-import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,11 +13,11 @@ from typing import TYPE_CHECKING, Any, BinaryIO, NoReturn, Self, cast
 import numpy as np
 
 from fusetune.core.arrays import Array, from_stored, numpy_dtype, stored_dtype, to_torch
+from fusetune.core.entries import CALL, ENCODE, SOURCE, STEP
 from fusetune.core.errors import FusetuneError, UsageError
 from fusetune.core.nested import is_nested
 from fusetune.core.signature import TensorSpec
 from fusetune.core.size import Range, spelled_ranges
-from fusetune.core.state import CACHES, POSITION, lay_out_state
 from fusetune.formats.manifest import (
     Decoder,
     Kernel,
@@ -29,21 +27,20 @@ from fusetune.formats.manifest import (
     remove_manifest,
 )
 from fusetune.runtime.barrier import barrier
-from fusetune.runtime.inputs import by_name, flattened, is_torch
+from fusetune.runtime.inputs import by_name, flattened, host_array, is_on_a_gpu, is_torch, shape_of
+from fusetune.runtime.keeper import Keeper, step_all
 from fusetune.runtime.lengths import trimmed
 from fusetune.runtime.loaders import LOADERS, Executor, StatefulExecutor, loader_for, read_module
-from fusetune.runtime.picker import VariantPicker
+from fusetune.runtime.picker import VariantPicker, first_of
 from fusetune.runtime.written import require_writable, write_back
 from fusetune.system import driver, host
 from fusetune.system.files import replacing
 
 if TYPE_CHECKING:
-    from fusetune.text.generate import Stream
+    from fusetune.text.generate import Reply, Stream
 
 _Packing = Callable[[Sequence[Any]], Any]
 """Gives a call's outputs the form in which they are returned."""
-_Progress = tuple[int, Callable[[], None] | None]
-"""An instance's tokens, and what must still be done to its state to make it agree."""
 
 
 def _by_position(outputs: Sequence[Any]) -> Any:
@@ -66,6 +63,7 @@ class Module:
         weakref.finalize(self, file.close)
         self._manifest = manifest
         self._threads = threads
+        self._origin: Module | None = None
         self._names = [spec.name for spec in self.inputs]
         self._takes_nested = any(spec.path for spec in self.inputs)
         self._gives_bits = any(spec.dtype != stored_dtype(spec.dtype) for spec in self.outputs)
@@ -175,23 +173,59 @@ class Module:
         """Return an object that is called like the module, and has state of its own."""
         return Instance(self)
 
+    def step(self, instances: Sequence[Instance], ids: Any) -> Any:
+        """Give each of a decoder's instances one token, reading the weights once for all of them.
+
+        `ids` is (n, 1), and the logits are (n, vocabulary). If it raises, no instance has changed.
+        """
+        batch, instances, module = self._decoding().batch, list(instances), self._module
+        if not all(isinstance(x, Instance) and x._module is module for x in instances):
+            raise FusetuneError("a step takes a list of this module's own instances")
+        if not 1 <= len(instances) <= batch:
+            raise FusetuneError(
+                f"got {len(instances)} instances, and a step of this module takes from 1 to {batch}"
+                + "; build it with a larger --batch" * bool(instances)
+            )
+        if (shape := shape_of(ids)) != (len(instances), 1):
+            raise FusetuneError(
+                f"this step takes ids of the shape ({len(instances)}, 1), not {shape}"
+            )
+        if len(instances) == 1:
+            return instances[0](ids)
+        keepers = [each._conversation for each in instances]
+        return step_all(keepers, lambda others: module._results([ids, *others], {}, STEP)[0])
+
     def generate(self, prompt: Any, **options: Any) -> Any:
         """Return a decoder's reply, with its `text`, `tokens` and `stop`, or a list for a list.
 
-        A prompt is text, chat messages or token ids. `options` are those of `fusetune generate`.
+        A prompt is text, chat messages, token ids or an encoder's input. `options` are those of
+        `fusetune generate`.
         """
+        from fusetune.text.generate import answer_together
         from fusetune.text.request import is_batch
 
         if not is_batch(prompt):
             return self.stream(prompt, **options).finish()
-        own = as_instance(self)
-        return [each.finish() for each in [own.stream(one, **options) for one in prompt]]
+        replies = [self._reply(each, options) for each in prompt]
+        seats = [self.instance() for _ in replies[: self._decoding().batch]]
+        return answer_together(replies, seats, Instance._logits_after, self.step)
 
     def stream(self, prompt: Any, **options: Any) -> Stream:
         """Like `generate` for one prompt, giving each piece of text as it comes."""
+        from fusetune.text.generate import Stream
+
+        return Stream(self._reply(prompt, options), as_instance(self)._logits_after)
+
+    def _reply(self, prompt: Any, options: Mapping[str, Any]) -> Reply:
         from fusetune.text.request import start
 
-        return start(self._decoding(), as_instance(self)._logits_after, prompt, **options)
+        source = first_of(self.variants, ENCODE).whole if self._decoding().source else None
+        return start(self._decoding(), source, prompt, **options)
+
+    @property
+    def _module(self) -> Module:
+        """That of which this is an instance, or else itself."""
+        return self._origin or self
 
     def _decoding(self) -> Decoder:
         if self.decoder is None:
@@ -215,9 +249,11 @@ class Module:
         with barrier():
             return packed(self._results(values, into))
 
-    def _results(self, values: Sequence[Any], into: Mapping[int, Any]) -> list[Any]:
+    def _results(
+        self, values: Sequence[Any], into: Mapping[int, Any], entry: str = CALL
+    ) -> list[Any]:
         executor = self._executor or self._runnable()
-        number, variant = self._picker.pick(values)
+        number, variant = self._picker.pick(values, entry)
         arrays = executor.run(number, variant, values, into)
         if self._has_lengths:
             arrays = trimmed(variant.outputs, arrays)
@@ -272,34 +308,29 @@ class Instance(Module):
     """
 
     def __init__(self, module: Module) -> None:
-        vars(self).update(vars(module), _module=getattr(module, "_module", module))
-        self._lock: Any = threading.RLock()
-        # A signal can stop any step, so this is replaced as a whole and before the state changes.
-        self._progress: _Progress = 0, None
-        self._known: Array = np.zeros(0, np.int64)
-        """The tokens that it begins with, as far as `generate` has given them."""
-        with barrier():
-            shared = cast(StatefulExecutor, module._runnable()) if self.state else None
-            self._own = shared.instance() if shared else None
-        self._executor = self._own or self._executor
+        vars(self).update(vars(module), _origin=module._module)
+        self._keeper: Keeper | None = None
+        if self.state:
+            with barrier():
+                self._executor = cast(StatefulExecutor, module._runnable()).instance()
+            self._keeper = Keeper(self._executor, self._manifest)
         self.reset()
 
     def reset(self) -> None:
         """Go back to the state that a new instance has."""
-        if self._own:
-            with barrier(), self._turn():
-                self._go_back(0, self._own.reset)
+        if self._keeper:
+            self._keeper.reset()
 
-    def _go_back(self, tokens: int, change: Callable[[], None]) -> None:
-        self._known = self._known[:tokens]
-        self._progress = tokens, change
-        self._settle()
+    @property
+    def _conversation(self) -> Keeper:
+        self._decoding()
+        assert self._keeper is not None
+        return self._keeper
 
     @property
     def length(self) -> int:
         """The count of the tokens that a decoder holds."""
-        self._decoding()
-        return self._progress[0]
+        return self._conversation.progress.tokens
 
     def fork(self) -> Self:
         """Return one that goes on from the same state, by itself."""
@@ -307,108 +338,47 @@ class Instance(Module):
 
     def rewind(self, count: int) -> None:
         """Have a decoder forget its last tokens."""
-        self._decoding()
-        with barrier(), self._turn():
-            tokens = self._settle()
-            if not (isinstance(count, int | np.integer) and 0 <= count <= tokens):
-                raise FusetuneError(f"it holds {tokens} token(s), so it cannot rewind by {count!r}")
-            if (move := self._mover) is None:
-                raise FusetuneError(
-                    "this decoder keeps other state than its cache, or was built for a GPU by an "
-                    "earlier fusetune, so it cannot rewind; reset it, or build it again"
-                )
-            self._go_back(left := tokens - int(count), partial(move, left))
+        self._conversation.rewind(count)
 
-    @property
-    def _mover(self) -> Callable[[int], None] | None:
-        """What sets a decoder's position, if that is all that has to go back."""
-        places = zip(self.state, lay_out_state(self.state), strict=True)
-        others = {spec.name: place for spec, place in places if not spec.name.startswith(CACHES)}
-        is_alone = others.keys() == {POSITION}
-        return self._own.setter(others[POSITION].start) if self._own and is_alone else None
+    def encode(self, source: Any) -> None:
+        """Have an encoder-decoder read a source, and begin a new conversation about it."""
+        if not self._decoding().source:
+            raise FusetuneError("this decoder has no encoder; call it with its tokens")
+        self._conversation.turn()
+        self._encode(source)
 
-    def _logits_after(self, tokens: Array) -> Array:
+    def _encode(self, source: Any) -> None:
+        _, variant = self._picker.pick([source], ENCODE)
+        if not is_on_a_gpu(source):
+            host_array(variant.inputs[0], source)
+        length = variant.sizes.get(SOURCE, self._decoding().source)
+        self._conversation.encode(length, partial(self._results, [source], {}, ENCODE))
+
+    def _logits_after(self, tokens: Array, source: Array | None) -> Array:
         """Come to hold just these, reading only those that it does not begin with."""
-        with barrier(), self._turn():
-            count = min(len(self._known), len(tokens) - 1, self._settle())
-            shared = int(np.append(self._known[:count] == tokens[:count], False).argmin())
-            if shared < self.length:
-                change = self._mover if shared else None
-                assert self._own is not None
-                shared *= change is not None
-                self._go_back(shared, partial(change, shared) if change else self._own.reset)
-            (logits,) = self._in_turn([tokens[None, shared:]], _by_position, {})
-            self._known = tokens
+        with barrier(), (own := self._conversation).turn():
+            if source is not None and source is not own.known_source:
+                self._encode(source)
+                own.known_source = source
+            new = tokens[None, own.keep_start_of(tokens[:-1]) :]
+            (logits,) = own.call(new, partial(self._results, [new], {}))[0]
+            own.known = tokens
             return np.asarray(logits)
 
     def __copy__(self) -> Self:
         other = type(self)(self)
-        if self._own and other._own:
-            with barrier(), self._turn():
-                other._progress = self._settle(), None
-                self._own.fill(other._own)
-                other._known = self._known
+        if self._keeper and other._keeper:
+            self._keeper.fill(other._keeper)
         return other
-
-    def _turn(self) -> Any:
-        if self._lock._is_owned():
-            raise FusetuneError(
-                "this instance is in the middle of a call that a signal's handler has interrupted; "
-                "raise from the handler, and use the instance where that is caught"
-            )
-        return self._lock
-
-    def _settle(self) -> int:
-        """Return the tokens so far, once the state has just those."""
-        tokens, pending = self._progress
-        if pending:
-            pending()
-            self._progress = tokens, None
-        return tokens
 
     def _compute(
         self, values: Sequence[Any], packed: _Packing, into: Mapping[int, Any] = {}
     ) -> Any:
-        if self._own is None:
+        if (keeper := self._keeper) is None:
             return super()._compute(values, packed, into)
-        self._turn()
-        return self._in_turn(values, packed, into)
-
-    def _in_turn(self, values: Sequence[Any], packed: _Packing, into: Mapping[int, Any]) -> Any:
-        own, turn, begun, ended = self._own, self._lock, None, None
-        assert own is not None
-        try:
-            with barrier(), turn:
-                tokens = self._settle()
-                added = self._tokens_in(values[0], tokens) if self._manifest.decoder else 0
-                own.mark()
-                self._progress = begun = tokens, own.undo
-                outputs = packed(self._results(values, into))
-                self._progress = ended = tokens + added, None
-            return outputs
-        except BaseException:
-            # Whatever stops this too, the next call takes it up.
-            with suppress(FusetuneError), barrier(), turn:
-                if begun and self._progress is ended:
-                    self._progress = begun
-                self._settle()
-            raise
-
-    def _tokens_in(self, ids: Any, earlier: int) -> int:
-        """Refuse those that do not fit, before anything is written."""
-        assert self._manifest.decoder is not None
-        shape, context = (
-            tuple(getattr(ids, "shape", None) or np.shape(ids)),
-            self._manifest.decoder.context,
-        )
-        if len(shape) != 2 or shape[0] != 1 or not shape[1]:
-            raise FusetuneError(f"a decoder takes token ids of the shape (1, n), and got {shape}")
-        if earlier + shape[1] > context:
-            raise FusetuneError(
-                f"{shape[1]} more token(s) after {earlier} would go past the context of "
-                f"{context}, so none was added; call reset(), or build with a larger --context"
-            )
-        return int(shape[1])
+        keeper.turn()
+        ids = values[0] if self._manifest.decoder else None
+        return keeper.call(ids, lambda: packed(self._results(values, into)))
 
 
 def as_instance(module: Module) -> Instance:

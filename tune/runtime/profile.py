@@ -13,6 +13,7 @@ from fusetune.core.arrays import Array
 from fusetune.formats.manifest import POSITION_MARK, Kernel
 from fusetune.runtime.module import Module
 from fusetune.runtime.picker import VariantPicker
+from fusetune.runtime.rehearsal import Rehearsal
 
 _FEWEST_CALLS, _MOST_CALLS = 3, 100
 
@@ -38,17 +39,15 @@ class Profiler:
     """
 
     def __init__(self, module: Module) -> None:
-        self._module, self._picker = module.instance(), VariantPicker(module.variants)
+        self._rehearsal, self._picker = Rehearsal(module), VariantPicker(module.variants)
         marks = self._marks = list[tuple[str, float]]()
-        assert self._module._executor is not None
-        self._module._executor.instrument(
-            lambda name, *_: marks.append((name, time.perf_counter()))
-        )
+        # A step runs in the module's own session.
+        for each in (module, self._rehearsal.instance):
+            each._runnable().instrument(lambda name, *_: marks.append((name, time.perf_counter())))
 
     def kernels(self, inputs: Mapping[str, Any]) -> Sequence[Kernel]:
         """Return those that these inputs run, in order."""
-        _, variant = self._picker.pick([inputs[spec.name] for spec in self._module.inputs])
-        return variant.running_kernels()
+        return self._picker.variant_for(inputs).running_kernels()
 
     def calls(
         self, inputs: Mapping[str, Any], seconds: float, fewest: int = _FEWEST_CALLS
@@ -61,9 +60,9 @@ class Profiler:
         while len(calls) <= fewest or (
             time.perf_counter() < deadline and len(calls) <= _MOST_CALLS
         ):
-            self._module.reset()
+            call = self._rehearsal.first_call(inputs)
             self._marks.clear()
-            self._module.run(inputs)
+            call()
             events = Events(kernels)
             marks = [(n, t) for name, t in self._marks if (n := events.next(name)[0]) is not None]
             calls.append(np.reshape(marks, (-1, 4))[:, [0, 1, 3]])

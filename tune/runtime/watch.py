@@ -22,8 +22,7 @@ def watch(
     module: Module, inputs: Mapping[str, Array], wanted: Collection[Argument]
 ) -> dict[Argument, Array]:
     """Run the module, and return those buffers as each call leaves them. It stays slower."""
-    _, variant = VariantPicker(module.variants).pick([inputs[spec.name] for spec in module.inputs])
-    events = Events(variant.running_kernels())
+    events = Events(VariantPicker(module.variants).variant_for(inputs).running_kernels())
     found: dict[Argument, Array] = {}
 
     def hook(name: str, *arguments: Any) -> None:

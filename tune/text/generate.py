@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import math
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import TypeVar
 
 import numpy as np
 
@@ -14,8 +17,10 @@ from fusetune.core.errors import FusetuneError
 from fusetune.formats.manifest import Decoder
 from fusetune.text.penalties import Penalties
 
-LogitsAfter = Callable[[Array], Array]
-"""From all the tokens so far, to the logits of the next."""
+LogitsAfter = Callable[[Array, Array | None], Array]
+"""From all the tokens so far and any source, to the logits of the next."""
+_Pick = Callable[[Array], int]
+Seat = TypeVar("Seat")
 
 
 @dataclass(frozen=True)
@@ -46,20 +51,92 @@ class Words:
         return False
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True)
+class Opening:
+    """What a reply goes on from. With `languages`, the second token is the likeliest of those."""
+
+    tokens: Sequence[int]
+    source: Array | None = None
+    languages: Sequence[int] = ()
+
+    @property
+    def text(self) -> Sequence[int]:
+        """The tokens that the user gave."""
+        is_text = self.source is not None and self.source.dtype.kind == "i"
+        return np.ravel(self.source).tolist() if is_text else self.tokens
+
+
+class Reply:
+    """One under way, of at `most` so many tokens. It has ended once it has a `stop`."""
+
+    def __init__(
+        self, decoder: Decoder, opening: Opening, words: Words, pick: _Pick, most: int
+    ) -> None:
+        """`decoder.generation` has the settings to follow."""
+        self._decoder, self._opening, self._words, self._pick = decoder, opening, words, pick
+        self._most, self._ids = most, np.array(opening.tokens, np.int64)
+        self._tokens, self._pieces, self._seconds = list[int](), list[str](), list[float]()
+        self._deadline = math.inf
+        self.stop: str | None = None
+
+    @property
+    def last_token(self) -> int:
+        return self._tokens[-1]
+
+    def advance(self, logits_after: LogitsAfter) -> str:
+        """Add a token, and return the text that is new."""
+        began, opening = time.perf_counter(), self._opening
+        if not self._seconds:
+            self._deadline = began + (self._decoder.generation.max_time or math.inf)
+            if languages := list(opening.languages):
+                logits = logits_after(self._ids[:1], opening.source)
+                self._ids[1] = languages[logits[languages].argmax()]
+        return self.take(logits_after(self._ids, opening.source), began)
+
+    @cached_property
+    def _penalties(self) -> Penalties:
+        decoder, given = self._decoder, self._opening.text
+        return Penalties(
+            decoder.generation, decoder.end_tokens, self._ids.tolist(), given, self._most
+        )
+
+    def take(self, logits: Array, began: float) -> str:
+        """Like `advance`, with logits whose computing `began` at that time."""
+        decoder, words = self._decoder, self._words
+        token = self._pick(self._penalties.applied(logits, self._tokens))
+        self._seconds.append(time.perf_counter() - began)
+        if token in decoder.end_tokens:
+            self.stop = "end"
+            return ""
+        self._tokens.append(token)
+        self._ids = np.append(self._ids, token)
+        self._pieces.append(words.add(token))
+        if words.end_in(decoder.generation.stop_strings):
+            self.stop = "end"
+        elif len(self._tokens) == self._most or time.perf_counter() > self._deadline:
+            self.stop = "max-tokens"
+        elif len(self._ids) > decoder.context:
+            self.stop = "context"
+        return self._pieces[-1]
+
+    def result(self) -> Generated:
+        if self.stop is None:
+            raise FusetuneError("this stream has ended in an error; start another")
+        (first, *later), given = self._seconds, len(self._opening.text)
+        rates = given / first, len(later) / sum(later) if later else None
+        return Generated("".join(self._pieces), self._tokens, self.stop, given, *rates)
+
+
 class Stream(Iterator[str]):
-    """Gives each piece of a reply's text. `decoder.generation` has the settings to follow."""
+    """Gives each piece of a reply's text. Its times leave out those of the reader."""
 
-    decoder: Decoder
-    logits_after: LogitsAfter
-    prompt: list[int]
-    words: Words
-    pick: Callable[[Array], int]
-    most: int
+    def __init__(self, reply: Reply, logits_after: LogitsAfter) -> None:
+        def pieces() -> Iterator[str]:
+            while not reply.stop:
+                if piece := reply.advance(logits_after):
+                    yield piece
 
-    def __post_init__(self) -> None:
-        self._result: Generated | None = None
-        self._pieces = self._generate()
+        self._reply, self._pieces = reply, pieces()
 
     def __next__(self) -> str:
         return next(self._pieces)
@@ -68,35 +145,27 @@ class Stream(Iterator[str]):
         """Generate the rest, and return the whole reply."""
         for _ in self._pieces:
             pass
-        if self._result is None:
-            raise FusetuneError("this stream has ended in an error; start another")
-        return self._result
+        return self._reply.result()
 
-    def _generate(self) -> Iterator[str]:
-        """The times leave out those of the reader."""
-        decoder, prompt, words, most = self.decoder, self.prompt, self.words, self.most
-        settings, tokens, pieces, seconds = decoder.generation, list[int](), [], list[float]()
-        penalties = Penalties(settings, decoder.end_tokens, prompt, most)
-        ids, stop = np.array(prompt, np.int64), None
-        deadline = time.perf_counter() + (settings.max_time or math.inf)
-        while stop is None:
-            start = time.perf_counter()
-            token = self.pick(penalties.applied(self.logits_after(ids), tokens))
-            seconds.append(time.perf_counter() - start)
-            if token in decoder.end_tokens:
-                stop = "end"
-                break
-            tokens.append(token)
-            ids = np.append(ids, token)
-            if piece := words.add(token):
-                pieces.append(piece)
-                yield piece
-            if words.end_in(settings.stop_strings):
-                stop = "end"
-            elif len(tokens) == most or time.perf_counter() > deadline:
-                stop = "max-tokens"
-            elif len(ids) > decoder.context:
-                stop = "context"
-        first, *later = seconds
-        rates = len(prompt) / first, len(later) / sum(later) if later else None
-        self._result = Generated("".join(pieces), tokens, stop, len(prompt), *rates)
+
+def answer_together(
+    replies: Sequence[Reply],
+    seats: Sequence[Seat],
+    logits_after: Callable[[Seat, Array, Array | None], Array],
+    step: Callable[[list[Seat], Array], Array],
+) -> list[Generated]:
+    """Each reply reads its prompt in one of the `seats`, and then goes on in step with the others.
+    Once it has ended, the next takes its seat.
+    """
+    waiting, seated = deque(replies), dict[Seat, Reply]()
+    while waiting or seated:
+        for seat in seats:
+            while waiting and seat not in seated:
+                (reply := waiting.popleft()).advance(partial(logits_after, seat))
+                seated |= {} if reply.stop else {seat: reply}
+        if seated:
+            began, ids = time.perf_counter(), [[each.last_token] for each in seated.values()]
+            for reply, logits in zip(seated.values(), step([*seated], np.array(ids)), strict=True):
+                reply.take(logits, began)
+            seated = {seat: each for seat, each in seated.items() if not each.stop}
+    return [each.result() for each in replies]

@@ -14,18 +14,22 @@ from fusetune.formats.generation import Generation
 
 @dataclass(frozen=True)
 class Penalties:
-    """For a reply of at `most` so many tokens. The steps are in the order that transformers has."""
+    """For a reply of at `most` so many tokens. The steps are in the order that transformers has.
+
+    The `given` tokens are an encoder's, or else the prompt.
+    """
 
     settings: Generation
     end_tokens: Sequence[int]
     prompt: Sequence[int]
+    given: Sequence[int]
     most: int
 
     def applied(self, logits: Array, reply: Sequence[int]) -> Array:
         settings, scores, tokens = self.settings, logits.copy(), [*self.prompt, *reply]
         for words, bias in settings.sequence_bias:
             scores[_completing(scores, tokens, words)] += bias
-        _penalise(scores, self.prompt, 1 / settings.encoder_repetition_penalty)
+        _penalise(scores, self.given, 1 / settings.encoder_repetition_penalty)
         _penalise(scores, tokens, settings.repetition_penalty)
         scores[_known(scores, self._banned(scores, tokens))] = -np.inf
         if forced := self._forced(len(reply)):
@@ -47,7 +51,7 @@ class Penalties:
     def _banned(self, scores: Array, tokens: Sequence[int]) -> list[int]:
         settings = self.settings
         banned = _repeating(tokens, tokens, settings.no_repeat_ngram_size)
-        banned += _repeating(self.prompt, tokens, settings.encoder_no_repeat_ngram_size)
+        banned += _repeating(self.given, tokens, settings.encoder_no_repeat_ngram_size)
         for words in settings.bad_words_ids:
             if len(words) > 1 or words[0] not in self.end_tokens:
                 banned += _completing(scores, tokens, words)

@@ -7,15 +7,18 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache, partial
+from itertools import compress
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from fusetune.core.entries import IDS, SOURCE_IDS
 from fusetune.core.errors import FusetuneError, UsageError
-from fusetune.formats.manifest import Decoder
-from fusetune.text.generate import LogitsAfter, Stream, Words
+from fusetune.formats.manifest import Decoder, Whole
+from fusetune.text.generate import Opening, Reply, Words
 from fusetune.text.sampling import Sampling
+from fusetune.text.sources import first_tokens, source_array
 
 if TYPE_CHECKING:
     from fusetune.text.prompts import Prompts
@@ -26,15 +29,20 @@ USUAL = {**_SAMPLING, "max_tokens": 256, "repetition_penalty": 1}
 
 
 def is_batch(prompt: Any) -> bool:
-    """A list of numbers is token ids, and one of dicts is messages. Any other has prompts."""
-    if not isinstance(prompt, list | tuple):
-        return False
-    return not any(isinstance(each, Mapping | Real) for each in prompt)
+    """A list of numbers is token ids, and one of dicts is messages, unless those hold named
+    inputs. Any other has prompts.
+    """
+
+    def is_part(item: Any) -> bool:
+        is_message = isinstance(item, Mapping) and ("role" in item or "content" in item)
+        return is_message or isinstance(item, Real)
+
+    return isinstance(prompt, list | tuple) and not any(map(is_part, prompt))
 
 
 def start(
     decoder: Decoder,
-    logits_after: LogitsAfter,
+    source: Whole | None,
     prompt: Any,
     *,
     max_tokens: int | None = None,
@@ -45,8 +53,10 @@ def start(
     seed: int | None = None,
     system: str | None = None,
     raw: bool = False,
-) -> Stream:
-    """Whatever can be refused is, before any token is read."""
+    language: str | None = None,
+    task: str | None = None,
+) -> Reply:
+    """Whatever can be refused is, before any token is read. `source` is what an encoder takes."""
     counts = {"--max-tokens": (max_tokens, 1), "--seed": (seed, 0), "--top-k": (top_k, 0)}
     for flag, (count, least) in counts.items():
         if count is not None and not (isinstance(count, Integral) and int(count) >= least):
@@ -64,12 +74,17 @@ def start(
         warnings.warn(
             f"the model's generation_config has {', '.join(settings.not_followed)}, which "
             "generate does not follow: it picks one token at a time, from the model's own logits",
-            stacklevel=3,
+            stacklevel=4,
         )
-    ids = _tokens_of(decoder, prompt, system, raw)
-    if not ids:
-        raise FusetuneError("the prompt is empty; give some text to go on from")
-    if len(ids) > decoder.context:
+    read = partial(_tokens_of, decoder, system=system, raw=raw)
+    if source:
+        opening = first_tokens(settings, language, task)
+        opening = replace(opening, source=source_array(source, prompt, read))
+    elif language or task:
+        raise UsageError("--language and --task are for a model with an encoder; leave them out")
+    else:
+        opening = Opening(read(prompt))
+    if len(ids := list(opening.tokens)) > decoder.context:
         raise FusetuneError(
             f"the prompt has {len(ids)} tokens, and the context is {decoder.context}; shorten "
             "it, or build with a larger --context"
@@ -79,10 +94,16 @@ def start(
     most = int(max_tokens or own or USUAL["max_tokens"])
     words = _prompts(decoder.tokenizer).words_after(ids) if decoder.tokenizer else Words()
     pick = partial(sampling.pick, rng=np.random.default_rng(seed))
-    return Stream(decoder, logits_after, ids, words, pick, most)
+    return Reply(decoder, opening, words, pick, most)
 
 
 def _tokens_of(decoder: Decoder, prompt: Any, system: str | None, raw: bool) -> list[int]:
+    if not (tokens := _read(decoder, prompt, system, raw)):
+        raise FusetuneError("the prompt is empty; give some text to go on from")
+    return tokens
+
+
+def _read(decoder: Decoder, prompt: Any, system: str | None, raw: bool) -> list[int]:
     is_listed = isinstance(prompt, list | tuple) and any(isinstance(x, Mapping) for x in prompt)
     prompts = _prompts(decoder.tokenizer) if is_listed or isinstance(prompt, str) else None
     if prompts and prompts.has_chat_template and not raw:
@@ -96,6 +117,20 @@ def _tokens_of(decoder: Decoder, prompt: Any, system: str | None, raw: bool) -> 
         )
     if prompts:
         return prompts.plain(prompt)
+    if isinstance(prompt, Mapping):
+        return _unpadded(prompt)
+    return _ids(prompt)
+
+
+def _unpadded(named: Mapping[str, Any]) -> list[int]:
+    """Take what a tokeniser of transformers returns."""
+    if (ids := named.get(IDS, named.get(SOURCE_IDS))) is None:
+        raise UsageError(f"got the inputs {list(named)}, and this model takes {IDS!r}")
+    ids, mask = _ids(ids), named.get("attention_mask")
+    return ids if mask is None else list(compress(ids, _ids(mask)))
+
+
+def _ids(prompt: Any) -> list[int]:
     ids = np.asarray(prompt.tolist() if hasattr(prompt, "tolist") else prompt, object)
     if (
         ids.shape[:-1] not in ((), (1,))

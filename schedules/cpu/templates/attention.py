@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from math import inf
 from operator import add
@@ -35,7 +35,6 @@ from fusetune.tir.statements import (
     integer,
     let,
     parallel,
-    parameter,
     registers,
     serial,
     unrolled,
@@ -105,7 +104,7 @@ class Attention(Template[Cpu]):
             "rows": [2, 3, 4, 5, 6, 8, 12],
             "vectors": [n for n in (1, 2, 4) if n <= ceil_div(queries, self.device.lanes)],
             "keys": [n for n in (24, 48, 64, 128, 256) if n == 24 or n < 2 * keys],
-            "pack": [0, 1],
+            "pack": [0, 1] if self.workload.operands[1].dtype == "float32" else [1],
         }
         return Space(
             choices, lambda k: rt.fills_registers(k["rows"], k["vectors"], 8, queries, self.device)
@@ -170,10 +169,8 @@ class Attention(Template[Cpu]):
         width, blocks = knobs["vectors"] * lanes, ceil_div(queries, knobs["vectors"] * lanes)
 
         def body() -> None:
-            q, k, v, *masks = (
-                Tensor(parameter(o.size, o.dtype), o.view) for o in workload.operands
-            )
-            k = Tensor(k.buffer, k.view.permute([0, 2, 1]))
+            q, k, v, *masks = (loops.declare(each, each.view) for each in workload.operands)
+            k = replace(k, view=k.view.permute([0, 2, 1]))
             writer = Writer.declare(workload, lambda view: view, lanes)
             with parallel(batches, parts) as (batch, part):
                 if knobs["pack"]:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from math import inf
 
 from tvm import tirx
@@ -11,7 +12,7 @@ from tvm.tirx import PrimFunc
 
 from fusetune.core.device import Gpu
 from fusetune.core.size import gcd
-from fusetune.schedules.caches import PromptAttention, TokenAttention
+from fusetune.schedules.caches import PromptAttention, Span, TokenAttention
 from fusetune.schedules.cuda import threads
 from fusetune.schedules.cuda.long_sums import ThreadSums
 from fusetune.schedules.cuda.occupancy import LAUNCH_SECONDS, MEMORY_CYCLES, SCHEDULERS, LaunchCost
@@ -69,14 +70,14 @@ class Prompt(PromptAttention[Gpu]):
 
 
 class Token(TokenAttention[Gpu]):
-    """One query of each head. A block has one head, and one of the `splits` of the keys so far:
+    """A block has one head of one token, and one of the `splits` of the keys so far:
 
     for each team's keys, a few at a time, with the features spread over its `team` members:
         score = k · q; raise the peak; sums = sums × the peak's factor + weight × v
     join the block's teams, and keep its peak, total and sums in scratch
 
-    The new key is the last of the last split, and is read where it lies. A second launch appends
-    it, joins each head's splits, and writes sums / total through the epilogue.
+    New keys are read where they lie. A second launch appends them, joins each head's splits, and
+    writes sums / total through the epilogue.
     """
 
     name = "cuda.token_attention"
@@ -91,6 +92,10 @@ class Token(TokenAttention[Gpu]):
         return max(self._cached.depth, self._cached.features)
 
     @property
+    def _joining(self) -> list[int]:
+        return [self._cached.tokens, self._heads, self._widest]
+
+    @property
     def _run(self) -> int:
         return gcd(4, self._cached.depth, self._cached.features)
 
@@ -103,8 +108,8 @@ class Token(TokenAttention[Gpu]):
         return Space(choices, lambda knobs: self._runs(knobs) * self._run <= 8)
 
     def launches(self, knobs: Knobs) -> list[Launch]:
-        joining = threads.covering([self._heads, self._widest], _THREADS)
-        return [Launch((self._heads, knobs["splits"]), knobs["threads"]), joining]
+        grid = self._cached.tokens, self._heads, knobs["splits"]
+        return [Launch(grid, knobs["threads"]), threads.covering(self._joining, _THREADS)]
 
     def estimate(self, knobs: Knobs) -> Estimate:
         cached, teams = self._cached, Teams(knobs["threads"], knobs["team"], False)
@@ -113,13 +118,13 @@ class Token(TokenAttention[Gpu]):
         instructions = turns * _KEYS_AT_ONCE * (3 * held + 30)
         joining = knobs["splits"] * 20 / (1e6 * self.device.megahertz)
         return LaunchCost(
-            blocks=self._heads * knobs["splits"],
+            blocks=cached.tokens * self._heads * knobs["splits"],
             threads=knobs["threads"],
             registers=32 + held * (2 + 2 * _KEYS_AT_ONCE),
             busy_cycles=instructions * knobs["threads"] / WARP / SCHEDULERS,
             serial_cycles=(turns + 1) * (MEMORY_CYCLES + teams.reduction_cycles) + 2 * instructions,
             dram_traffic=self.workload.touched_bytes,
-            l2_traffic=4 * self._heads * keys * (cached.depth + cached.features),
+            l2_traffic=4 * cached.tokens * self._heads * keys * (cached.depth + cached.features),
         ).estimate(self.device, LAUNCH_SECONDS + joining, keys=keys, turns=turns)
 
     def emit(self, knobs: Knobs) -> PrimFunc:
@@ -127,37 +132,53 @@ class Token(TokenAttention[Gpu]):
         cached, splits, pitch = self._cached, knobs["splits"], self._cached.features + 2
 
         def body() -> None:
-            *tensors, start = (Tensor.declare(o, lambda view: view) for o in self.workload.operands)
+            own = {n: Tensor.declare(o, lambda view: view) for n, o in cached.operands.items()}
             writer = Writer.declare(self.workload, lambda view: view)
-            scratch = parameter(self._heads * splits * pitch)
-            with threads.launch(self.launches(knobs)[0]) as ((head, split), thread):
-                count = let(cached.start(start.buffer, "int32")[1] + 1)
-                span = *cached.share(split, splits, count), count - 1
-                row = scratch, let((head * splits + split) * pitch)
-                self._emit_split(knobs, tensors, head, span, thread, row)
-            with threads.one_thread_each([self._heads, self._widest], _THREADS) as (head, feature):
-                fits, filled = cached.start(start.buffer, "int32")
-                for source, cache in zip(tensors[1:3], tensors[3:], strict=True):
-                    with when(tirx.all(fits, head < cached.shared, feature < cache.view.shape[2])):
-                        cache.store([head, filled, feature], 1, source.load([head, 0, feature], 1))
+            scratch = parameter(cached.tokens * self._heads * splits * pitch)
+
+            def row(token: Index, head: Index, split: Index) -> Index:
+                return ((token * self._heads + head) * splits + split) * pitch
+
+            with threads.launch(self.launches(knobs)[0]) as ((token, head, split), thread):
+                at = scratch, let(row(token, head, split))
+                self._emit_split(knobs, own, (token, head, split), thread, at)
+            with threads.one_thread_each(self._joining, _THREADS) as (token, head, feature):
+                if cached.family.appends:
+                    self._emit_append(own, token, head, feature)
                 with when(feature < cached.features):
+                    sink = own["sinks"].load([head], 1)(0) if "sinks" in own else None
                     _, total, sums = self._joined(
-                        splits, lambda n, at: scratch[(head * splits + n) * pitch + at], feature
+                        splits, lambda n, at: scratch[row(token, head, n) + at], feature, sink
                     )
-                    writer.write([head, 0, feature], 1, lambda _: sums / total)
+                    writer.write([head, token, feature], 1, lambda _: sums / total)
 
         return define(body)
+
+    def _caches(self, tensors: Mapping[str, Tensor], shared: Index, span: Span) -> list[Tensor]:
+        own = tensors["keys"], tensors["values"]
+        return [replace(x, shift=let(self._cached.shift(x.view, shared, span))) for x in own]
+
+    def _emit_append(
+        self, tensors: Mapping[str, Tensor], token: Index, head: Index, feature: Index
+    ) -> None:
+        span = self._cached.span(tensors, token, "int32")
+        for name, cache in zip("kv", self._caches(tensors, head, span), strict=True):
+            exists = head < self._cached.shared, feature < cache.view.shape[2]
+            with when(tirx.all(span.fits, *exists)):
+                new = tensors[name].load([head, token, feature], 1)
+                cache.store([head, span.end - 1, feature], 1, new)
 
     def _emit_split(
         self,
         knobs: Knobs,
-        tensors: Sequence[Tensor],
-        head: Index,
-        span: tuple[Index, Index, Index],
+        tensors: Mapping[str, Tensor],
+        task: Sequence[Index],
         thread: Index,
         row: tuple[Buffer, Index],
     ) -> None:
-        cached, (q, k, v, keys, values), (low, high, newest) = self._cached, tensors, span
+        (token, head, split), cached = task, self._cached
+        span = cached.span(tensors, token, "int32")
+        low, high = cached.share(split, knobs["splits"], span.end)
         teams, run, features = (
             Teams(knobs["threads"], knobs["team"], False),
             self._run,
@@ -179,11 +200,15 @@ class Token(TokenAttention[Gpu]):
                         threads.store(result, at, result[at] + loaded(lane))
             return result
 
-        def read_key(new: Tensor, cache: Tensor, key: Index) -> Buffer:
-            is_old, is_new = [key < high, key < newest], [key < high, key >= newest]
-            return read((cache, shared, key, is_old), (new, shared, 0, is_new))
+        def read_key(name: str, cache: Tensor, key: Index) -> Buffer:
+            old = cache, shared, key, [key < high, key < span.start]
+            if name not in tensors:
+                return read(old)
+            own = key - span.start if cached.is_prompt else token
+            return read(old, (tensors[name], shared, own, [key < high, key >= span.start]))
 
-        query, sums = read((q, head, 0, [])), threads.filled(held, 0.0)
+        keys, values = self._caches(tensors, shared, span)
+        query, sums = read((tensors["q"], head, token, [])), threads.filled(held, 0.0)
         peak, total = threads.filled(1, -inf), threads.filled(1, 0.0)
         turns = ceil_div(high - low, teams.count * _KEYS_AT_ONCE)
         longest = ceil_div(cached.capacity, knobs["splits"] * teams.count * _KEYS_AT_ONCE)
@@ -198,7 +223,7 @@ class Token(TokenAttention[Gpu]):
                 let(low + (turn * _KEYS_AT_ONCE + n) * teams.count + team)
                 for n in range(_KEYS_AT_ONCE)
             ]
-            loaded = [(read_key(k, keys, key), read_key(v, values, key)) for key in own]
+            loaded = [(read_key("k", keys, key), read_key("v", values, key)) for key in own]
             scores = threads.filled(_KEYS_AT_ONCE, 0.0)
             for number, (key_run, _) in enumerate(loaded):
                 with unrolled(held) as at:
@@ -207,6 +232,8 @@ class Token(TokenAttention[Gpu]):
             for number, (key, (_, value_run)) in enumerate(zip(own, loaded, strict=True)):
                 with when(key < high):
                     score = apply_steps(cached.steps, scores[number], [], threads.keep, LIBRARY)
+                    if bias := tensors.get("bias"):
+                        score = threads.keep(score + bias.load([head, span.end - 1 - key], 1)(0))
                     raised, shift, factor = raise_peak(peak[0], score, threads.keep, LIBRARY)
                     weight = threads.keep(LIBRARY.exp(score - shift))
                     threads.store(peak, 0, raised)
@@ -235,14 +262,20 @@ class Token(TokenAttention[Gpu]):
                     threads.store(row[0], row[1] + features + 1, joined[0])
 
     def _joined(
-        self, count: int, read: Callable[[Index, Index], Expr], feature: Index
+        self,
+        count: int,
+        read: Callable[[Index, Index], Expr],
+        feature: Index,
+        sink: Expr | None = None,
     ) -> tuple[Expr, Expr, Expr]:
         """Return the peak, the total and one feature's sum, of `count` rows as scratch has them."""
-        features, highest = self._cached.features, threads.filled(1, -inf)
+        features, highest = self._cached.features, threads.filled(1, -inf if sink is None else sink)
         with serial(count) as number:
             threads.store(highest, 0, PEAK.combine(highest[0], read(number, features + 1)))
         peak, shift, _ = raise_peak(highest[0], highest[0], threads.keep, LIBRARY)
         joined = threads.filled(2, 0.0)
+        if sink is not None:
+            threads.store(joined, 0, LIBRARY.exp(sink - shift))
         with serial(count) as number:
             factor = threads.keep(LIBRARY.exp(read(number, features + 1) - shift))
             for cell, at in enumerate((features, feature)):

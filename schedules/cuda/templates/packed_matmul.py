@@ -66,7 +66,7 @@ _MOST_ROWS = 32
 _COLUMNS = 4
 """Those of a thread, whose words are one load."""
 _THREADS = 128
-_UNPACKING = {"float32": 0, "bf16": 1, "int8": 2, "int4": 4, "uint4": 5}
+_UNPACKING = {"float32": 0, "bf16": 1, "fp16": 1, "int8": 2, "int4": 4, "uint4": 5}
 """Instructions for each weight."""
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from fusetune.codegen.launcher.arena import lay_out
 from fusetune.codegen.plan import Buffer, Call, Kept, Plan
 from fusetune.core import c_text
+from fusetune.core.entries import STEP
 from fusetune.core.size import Range, Size, most
 from fusetune.core.state import runs_of
 from fusetune.formats.manifest import POSITION_MARK
@@ -41,7 +42,8 @@ def write_tables(
             f"{len(ports)}, {len(variant.inputs)}, {len(variant.results)}, {len(variant.checks)}, "
             f"{len(calls)}, {len(plan.calls)}, {len(loops)}, {len(plan.loops)}, "
             f"{len(journals)}, {len(plan.journals)}, {len(ranges)}, {len(variant.ranges)}, "
-            f"{len(whole)}, {_next_region(plans, number)}, {own.arena_bytes}, evaluate{number}"
+            f"{len(whole)}, {_next_region(plans, number)}, {variant.entry == STEP:d}, "
+            f"{own.arena_bytes}, evaluate{number}"
         )
         ports += own.ports()
         calls += map(own.call, plan.calls)

@@ -9,6 +9,7 @@ from typing import Any
 
 from fusetune.core.families.attention import Attention as Attention
 from fusetune.core.families.cached_attention import CachedAttention as CachedAttention
+from fusetune.core.families.cached_attention import SourceAttention as SourceAttention
 from fusetune.core.families.conv import Conv as Conv
 from fusetune.core.families.elementwise import Elementwise as Elementwise
 from fusetune.core.families.family import Anchor, Family, Operator
@@ -26,7 +27,8 @@ from fusetune.core.families.rows import Rows as Rows
 # Where two recognise an operator, the earlier has it: a mean over an image is a pool.
 FAMILIES: list[type[Family]] = [
     *(Matmul, Conv, IntegerMatmul, IntegerConv, PackedMatmul, Pool, Rows),
-    *(Attention, CachedAttention, Recurrence, Elementwise, Generic, Group, Program),
+    *(Attention, CachedAttention, SourceAttention, Recurrence),
+    *(Elementwise, Generic, Group, Program),
 ]
 
 

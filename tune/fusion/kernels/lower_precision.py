@@ -14,6 +14,8 @@ from math import prod
 
 from fusetune.core.arrays import stored_dtype
 from fusetune.core.operand import Operand
+from fusetune.core.precision import Precision
+from fusetune.core.state import State
 from fusetune.core.view import View
 from fusetune.core.workload import Workload
 from fusetune.fusion.ir.fused import FusedGraph, KernelCall, Refusal
@@ -42,6 +44,21 @@ def lower_precision(graph: FusedGraph, options: FusionOptions, borders: Borders)
     dtypes = {**rounded, **borders.inputs, **given}
     stored = (replace(each, dtype=stored_dtype(dtypes[each.buffer])) for each in graph.results)
     return replace(stored_as(graph, dtypes), results=tuple(stored))
+
+
+def narrow_caches(
+    state: Mapping[int, State], results: int, precision: Precision
+) -> tuple[dict[int, State], Borders]:
+    """Return the state with its caches in a narrow precision's type, and those as borders.
+
+    The last of a graph's so many `results` are the state's new values.
+    """
+    is_narrow, dtype = precision.is_narrow, precision.dtype
+    caches = {n: dtype for n, each in state.items() if is_narrow and each.initial is None}
+    updated = [n for n, each in state.items() if each.is_updated]
+    outputs = {at: dtype for at, n in enumerate(updated, results - len(updated)) if n in caches}
+    narrowed = {n: replace(state[n], spec=replace(state[n].spec, dtype=dtype)) for n in caches}
+    return {**state, **narrowed}, Borders(caches, outputs)
 
 
 def stored_as(graph: FusedGraph, dtypes: Mapping[int, str]) -> FusedGraph:

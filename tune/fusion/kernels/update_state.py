@@ -20,7 +20,7 @@ from fusetune.fusion.kernels.in_place import in_place, renamed
 
 def update_state(graph: FusedGraph, state: Mapping[int, State]) -> FusedGraph:
     """`state` is by buffer. The graph's last results are the new values of those that have any."""
-    updated = [buffer for buffer, each in state.items() if each.initial is not None]
+    updated = [buffer for buffer, each in state.items() if each.is_updated]
     kept = len(graph.results) - len(updated)
     for position, buffer in enumerate(updated, kept):
         graph = _written_back(graph, buffer, position, repr(state[buffer].spec.name))

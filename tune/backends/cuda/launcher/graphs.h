@@ -1,7 +1,7 @@
 /* The graphs of a session: one for each set of sizes, made at the start or once the sizes recur. */
 
 /* A graph takes several times as long to make as its kernels take to launch, and among many sizes
- * some come twice by chance. */
+ * some come twice by chance. A step's are few, and do recur. */
 #define CALLS_FOR_A_GRAPH 3
 
 /* Loops are written out in a graph. One of more calls would take too long to make. */
@@ -131,7 +131,7 @@ static int find_graph(Session* session, const Instance* at, const Memory* memory
   *graph = NULL;
   if (session->observer || !at->variant->calls) return 0;
   Graph* kept = entry(session, at);
-  const int needed = at->variant->ranges ? CALLS_FOR_A_GRAPH : 1;
+  const int needed = at->variant->ranges && !at->variant->is_step ? CALLS_FOR_A_GRAPH : 1;
   const size_t bytes = (at->variant->inputs + at->variant->outputs) * sizeof(char*);
   if (kept->calls < needed && ++kept->calls == needed) TRY(make_graph(session, at, memory, kept));
   if (kept->ready && memcmp(kept->ports, memory->ports, bytes))

@@ -63,6 +63,13 @@ EXPORTED(copy) {
   return copy_state(session, other->state, session->state, STATE_BYTES);
 }
 
+/* (session) -> the address of its state, which a reset has given it */
+EXPORTED(state) {
+  if (count != 1) return fail(FORM, "fusetune_state takes 1 argument, not %d", count);
+  set_number(result, kTVMFFIInt, ((Session*)args[0].v_ptr)->state);
+  return 0;
+}
+
 /* (session, offset, number). Writes an int64 into its state, as a decoder's position is. */
 EXPORTED(set) {
   if (count != 3) return fail(FORM, "fusetune_set takes 3 arguments, not %d", count);
