@@ -10,8 +10,8 @@ import multiprocessing
 import os
 import signal
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from multiprocessing.connection import Connection
@@ -25,8 +25,11 @@ from harness.engines import ENGINES, Call, Inputs, Subject
 
 ROUND_SECONDS = 0.3
 
-Job = Callable[[Call, dict[str, Array]], Any]
-"""What an engine does in its turn, with its call and the inputs that this reads."""
+Start = Callable[[], Sequence[Any]]
+"""Readies an engine, and returns the arguments of its jobs."""
+Job = Callable[..., Any]
+"""What an engine does in its turn."""
+InTurn = Callable[[Job], dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,7 @@ def time_round(call: Call, _: Inputs | None = None) -> float:
     return 1e3 * float(np.median(times))
 
 
-def serve(engine: str, subject: Subject, inputs: Inputs, connection: Connection) -> None:
+def _started(engine: str, subject: Subject, inputs: Inputs) -> tuple[Call, dict[str, Array]]:
     if subject.target == "cpu":
         os.sched_setaffinity(0, one_cpu_per_core()[: subject.threads])
     inputs = dict(inputs)
@@ -63,10 +66,14 @@ def serve(engine: str, subject: Subject, inputs: Inputs, connection: Connection)
     # A peer may compile, and then capture its graph, in its first few calls.
     for each in calls * 3 if subject.target == "cuda" else ():
         each()
-    call = min(calls, key=time_round) if len(calls) > 1 else calls[0]
+    return min(calls, key=time_round) if len(calls) > 1 else calls[0], inputs
+
+
+def _serve(start: Start, connection: Connection) -> None:
+    arguments = start()
     connection.send(None)
     while job := connection.recv():
-        connection.send(job(call, inputs))
+        connection.send(job(*arguments))
 
 
 def outputs_of(call: Call, _: Inputs) -> list[Array]:
@@ -126,10 +133,15 @@ def busy_neighbour() -> Iterator[None]:
         process.join()
 
 
-@contextmanager
 def taking_turns(
     subject: Subject, engines: Sequence[str], inputs: Inputs
-) -> Iterator[Callable[[Job], dict[str, Any]]]:
+) -> AbstractContextManager[InTurn]:
+    """A job gets the engine's call, and the inputs that this reads."""
+    return in_processes({each: partial(_started, each, subject, inputs) for each in engines})
+
+
+@contextmanager
+def in_processes(engines: Mapping[str, Start]) -> Iterator[InTurn]:
     """Give a function that has each engine do a job, in the opposite order to the last time."""
     context, children = multiprocessing.get_context("spawn"), list[tuple[str, int, Any]]()
 
@@ -144,9 +156,9 @@ def taking_turns(
         return results
 
     with ExitStack() as cleanup:
-        for engine in engines:
+        for engine, start in engines.items():
             ours, theirs = context.Pipe()
-            process = context.Process(target=serve, args=(engine, subject, inputs, theirs))
+            process = context.Process(target=_serve, args=(start, theirs))
             process.start()
             cleanup.callback(process.join)
             cleanup.callback(process.kill)

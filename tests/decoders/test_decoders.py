@@ -18,7 +18,6 @@ import fusetune
 from fusetune import FusetuneError
 from fusetune.backends.targets import resolve_device
 from fusetune.core.matrix import Rounded
-from fusetune.core.state import State
 from fusetune.core.words import FORMS
 from fusetune.schedules.cpu.templates import cached_attention
 from fusetune.schedules.registry import TEMPLATES
@@ -87,12 +86,20 @@ def test_each_family_and_form_matches_transformers_with_the_same_weights(kind, s
     assert_close(logits, expected, 1e-2 if "precision" in options else 5e-4)
 
 
-@slow
-def test_a_bfloat16_checkpoint_in_bf16_loses_nothing():
-    language_model().bfloat16().save_pretrained("saved")
-    model = transformers.AutoModelForCausalLM.from_pretrained("saved", dtype=torch.float32)
-    module, ids = fusetune.build("hf:saved", context=2, quantize="bf16"), token_ids(2)
-    assert_close(module.instance()(ids), all_logits(model.requires_grad_(False), ids)[-1:])
+def test_weights_are_stored_in_16_bits_where_that_loses_nothing():
+    model, ids = language_model(num_hidden_layers=1), token_ids(5)
+    mlp = model.model.layers[0].mlp
+    mlp.down_proj.bfloat16().float()
+    for each in (model.lm_head, model.model.embed_tokens, mlp.up_proj):
+        each.weight[::2] *= 1e-4
+        each.half().float()
+    model.lm_head.weight[-1, -1] += 1e-6
+    module = fusetune.build(model, context=5)
+    words = {name: np.prod(x.shape) for x in module._manifest.weights for name in x.sources}
+    assert words["lm_head.weight"] == 2 * words["model.embed_tokens.weight"]
+    assert 2 * words["model.layers.0.mlp.down_proj.weight"] == 80 * 128
+    logits, positions = fed_in_pieces(module.instance(), ids, [4, 1])
+    assert_close(logits, all_logits(model, ids)[positions], 2e-6)
 
 
 def test_a_refused_call_leaves_the_state_whole(llama):
@@ -152,11 +159,7 @@ def test_verification_stops_a_cache_that_is_not_written(monkeypatch):
 
 
 def test_verification_stops_a_position_that_does_not_advance(monkeypatch):
-    monkeypatch.setattr("fusetune.frontends.torch.decoders.set_state", lambda old, _: None)
-    monkeypatch.setattr(
-        "fusetune.frontends.torch.decoders.State",
-        lambda spec, _: State(spec, None),
-    )
+    monkeypatch.setattr("fusetune.frontends.torch.decoder_entries.set_state", lambda old, _: None)
     with pytest.raises(FusetuneError, match=r"after 1 earlier call.*disagrees with transformers"):
         fusetune.build(language_model(num_hidden_layers=1), context=2, threads=1)
 
@@ -192,10 +195,12 @@ def test_on_a_gpu_a_token_is_one_graph_launch():
         (lambda: language_model().model, {}, "not a LlamaModel"),
         (lambda: language_model("GPT2"), {"context": 129}, "--context 128 or less"),
         (lambda: language_model(sliding_window=8), {}, "attends to at most 8 tokens"),
-        (lambda: language_model("GptOss", num_local_experts=4), {}, "has sinks"),
+        (lambda: language_model("Falcon", alibi=True), {}, "does not use transformers' attention"),
         (lambda: language_model("Bloom"), {}, "does not use transformers' attention interface"),
         (lambda: language_model("Mpt"), {}, "does not use transformers' attention interface"),
         (lambda: language_model("Mamba"), {}, "layers of plain attention"),
+        (language_model, {"batch": 0}, "--batch must be from 1"),
+        (language_model, {"batch": 2, "context": None}, "needs --context"),
         (language_model, {"context": 1}, "from 2 to"),
         (language_model, {"context": "64"}, "from 2 to"),
         (language_model, {"dim": "tokens=1..4"}, "describe no other"),
@@ -233,12 +238,16 @@ def test_a_prompt_is_multiplied_in_bfloat16(monkeypatch):
     expected = all_logits(model, ids)[positions]
     assert 1e-4 < np.linalg.norm(logits - expected) / np.linalg.norm(expected) < 2e-2
     assert module.source_error > 1e-4
+    assert {each.dtype for each in module.state[1:]} == {"bfloat16"}
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("kind", ["Mistral", "Gemma2"])
-def test_sliding_windows_and_capped_scores(kind, target):
-    """Every other layer of the Gemma has a window, and its cap is low enough to matter."""
+@pytest.mark.parametrize("kind", ["Mistral", "Gemma2", "GraniteSWA"])
+def test_sliding_windows_capped_scores_and_sinks(kind, target):
+    """Every other layer of the Gemma has a window, and its cap is low enough to matter.
+
+    The Granite has sinks.
+    """
     capping = (
         {"attn_logit_softcapping": 0.2, "query_pre_attn_scalar": 4} if kind == "Gemma2" else {}
     )

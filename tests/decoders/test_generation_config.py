@@ -58,7 +58,9 @@ def test_each_steps_scores_are_those_of_transformers(model, settings, prompt):
     result, own = model.generate(torch.tensor([prompt]), config), Generation.of(config)
     reply = result.sequences[0, len(prompt) :].tolist()
     for step, (logits, expected) in enumerate(zip(result.logits, result.scores, strict=True)):
-        scores = Penalties(own, [END], prompt, MOST).applied(logits[0].numpy(), reply[:step])
+        scores = Penalties(own, [END], prompt, prompt, MOST).applied(
+            logits[0].numpy(), reply[:step]
+        )
         if own.do_sample:
             tokens, chances = Sampling.chosen({}, own, USUAL).distribution(scores)
             scores, expected = np.bincount(tokens, chances, VOCABULARY), expected.softmax(-1)

@@ -12,7 +12,7 @@ from networks import TARGETS, assert_close
 from torch.nn import functional as f
 
 from fusetune.backends.targets import resolve_device
-from fusetune.core.families import CachedAttention, PackedMatmul
+from fusetune.core.families import CachedAttention, PackedMatmul, SourceAttention
 from fusetune.core.matrix import Matrix, Rounded
 from fusetune.core.operand import Operand
 from fusetune.core.precision import FULL, HALF
@@ -141,3 +141,47 @@ def test_cached_attention(tokens, seed, target, request):
                 )
                 tolerance = 2e-5 if workload.precision == FULL else kernel_tolerance(workload)
                 assert_close(arguments[6], expected.numpy().ravel(), tolerance)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("apart", [None, True])
+@pytest.mark.parametrize("kind", [CachedAttention, SourceAttention])
+def test_attention_with_biases_sinks_sources_and_places(kind, apart, seed, target, request):
+    """The conversations' caches are stretches of one, which begin `gap` rows apart."""
+    rng, appends = random.Random(f"{kind.name} {apart} {seed}"), kind.appends
+    shared, group, tokens, gap = rng.choice([1, 3]), rng.choice([1, 2]), rng.choice([2, 5]), 64
+    width, heads = rng.choice([6, 64]), shared * group
+    q, k, v = (torch.randn(count, tokens, width).double() for count in (heads, shared, shared))
+    caches = torch.randn(2, shared, tokens * gap, width).double()
+    bias, sinks = torch.randn(heads, tokens * gap), torch.randn(heads)
+    starts = [rng.randint(1, gap - tokens) for _ in range(tokens)]
+    family = kind(
+        0.3, rng.choice([None, 9]) if appends else None, None, apart, appends or None, True
+    )
+    given = {"q": q, "k": k, "v": v, "keys": caches[0], "values": caches[1]}
+    given = {n: x.float().numpy() for n, x in (given | {"bias": bias, "sinks": sinks}).items()}
+    given |= {"start": np.array(starts if apart else starts[0])}
+    given |= {"places": np.arange(tokens) * gap * width}
+    expected = torch.empty_like(q)
+    for token in range(tokens):
+        first, count = (token * gap, starts[token]) if apart else (0, starts[0])
+        if appends:
+            end = first + count + (1 if apart else token + 1)
+            caches[:, :, end - 1] = torch.stack([k, v])[:, :, token]
+            seen = caches[:, :, max(first, end - (family.window or end)) : end]
+        else:
+            seen = caches.flatten(1, 2)[:, first : first + shared * count]
+        keys, values = seen.reshape(2, shared, -1, width).repeat_interleave(group, 1)
+        scores = 0.3 * (keys @ q[:, token, :, None])[..., 0]
+        scores += bias[:, : scores.shape[1]].flip(1) * appends
+        weights = torch.cat([scores, sinks[:, None]], 1).softmax(1)[:, None, :-1]
+        expected[:, token] = (weights @ values)[:, 0]
+    inputs = [given[name] for name in family.roles]
+    operands = tuple(operand(each.shape, each.dtype.name) for each in inputs)
+    workload = Workload(family, operands, (operand(q.shape),))
+    assert_close(family.reference()(*inputs), expected.numpy(), 2e-5)
+    count = max(1, request.config.getoption("schedules") // 2)
+    for arguments in runs(workload, inputs, target, rng, count):
+        assert_close(arguments[len(inputs)], expected.numpy().ravel(), 2e-5)
+        for position, after in zip(family.caches, caches, strict=True):
+            np.testing.assert_array_equal(arguments[position], after.float().ravel())

@@ -7,5 +7,5 @@ IDS, SOURCE_IDS, SOURCE = "input_ids", "source_ids", "source"
 """The last is the range of a source's tokens."""
 
 STEP_INPUTS = "starts", "places", "source_lengths"
-"""After the ids, for each instance: its count of tokens, the address of its state in elements of
-the cache, and its count of a source's keys if there is an encoder."""
+"""After the ids, for each instance: its count of tokens, how many elements of a cache its state
+lies beyond the session's, and its count of a source's keys if there is an encoder."""

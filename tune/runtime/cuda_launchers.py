@@ -88,6 +88,7 @@ class GraphLauncher(Launcher):
     def _open(self) -> None:
         self._session = self._function("open")(self.machine, self.index, self._defers_checks)
         self.run, self.captured = partial(self._function("run"), self._session), []
+        self._state = 0
         self._copies = self._library.code.implements_function("fusetune_copy", query_imports=True)
         """An older module's launcher cannot copy its state."""
         self.mark, self.undo = (
@@ -120,7 +121,8 @@ class GraphLauncher(Launcher):
         return partial(self._function("set"), self._session, offset) if has_one else None
 
     def state_address(self) -> int:
-        return int(self._function("state")(self._session))
+        self._state = self._state or int(self._function("state")(self._session))
+        return self._state
 
     def _function(self, name: str) -> Any:
         return launcher_function(self._library.code, name)

@@ -163,22 +163,26 @@ class Keeper:
             )
 
     @cached_property
-    def _place(self) -> int:
+    def _item_bytes(self) -> int:
         cache = next(each for each in self._manifest.state if each.name.startswith(CACHES))
-        return self._own.state_address() // np.dtype(stored_dtype(cache.dtype)).itemsize
+        return np.dtype(stored_dtype(cache.dtype)).itemsize
 
-    def _join_a_step(self) -> tuple[int, ...]:
+    def _join_a_step(self, origin: int) -> tuple[int, ...]:
         """Return its part of the step's inputs. Its own position may go on lagging."""
         if self.progress.pending:
             self._settle()
         self._require_room(1)
         self._own.synchronize()
         tokens, source, *_ = self.progress
-        return (tokens, self._place, source) if source else (tokens, self._place)
+        place = (self._own.state_address() - origin) // self._item_bytes
+        return (tokens, place, source) if source else (tokens, place)
 
 
-def step_all(keepers: Sequence[Keeper], run: Callable[[Sequence[Array]], T]) -> T:
-    """`run` makes a step, given its inputs after the ids.
+def step_all(
+    keepers: Sequence[Keeper], host: StatefulExecutor, run: Callable[[Sequence[Array]], T]
+) -> T:
+    """`run` makes a step in the session of `host`, given its inputs after the ids. The places count
+    from that one's state, which is otherwise unused.
 
     That writes only past the end of each cache, so nothing has changed until the counts go up.
     """
@@ -191,7 +195,10 @@ def step_all(keepers: Sequence[Keeper], run: Callable[[Sequence[Array]], T]) -> 
         with barrier():
             for lock in locks:
                 lock.acquire()
-            logits = run(list(np.array([each._join_a_step() for each in keepers]).T.copy()))
+            if not host.state_address():
+                host.reset()
+            origin = host.state_address()
+            logits = run(list(np.array([each._join_a_step(origin) for each in keepers]).T.copy()))
             for each in keepers:
                 old = each.progress
                 moves.append((each, old, Progress(old.tokens + 1, old.source, must_move=True)))

@@ -59,7 +59,7 @@ class StatefulExecutor(Executor, Protocol):
         """Return what writes an int64 at that byte of its state, unless its code is too old."""
 
     def state_address(self) -> int:
-        """A module that has a step can tell it."""
+        """It is 0 before a reset. Only a module that has a step is sure to tell it."""
 
 
 @dataclass(frozen=True)

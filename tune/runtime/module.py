@@ -193,7 +193,8 @@ class Module:
         if len(instances) == 1:
             return instances[0](ids)
         keepers = [each._conversation for each in instances]
-        return step_all(keepers, lambda others: module._results([ids, *others], {}, STEP)[0])
+        own = cast(StatefulExecutor, module._runnable())
+        return step_all(keepers, own, lambda others: module._results([ids, *others], {}, STEP)[0])
 
     def generate(self, prompt: Any, **options: Any) -> Any:
         """Return a decoder's reply, with its `text`, `tokens` and `stop`, or a list for a list.

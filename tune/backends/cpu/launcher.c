@@ -77,7 +77,7 @@ static int run(Session* session, const Instance* at, DLTensor** given) {
   const Variant* variant = at->variant;
   const Port* own = &ports[variant->first_port];
   const int count = variant->inputs + variant->outputs;
-  TRY(check_state(variant, session->state));
+  TRY(require_state(session->state));
   TRY(make_room(session, value(at, variant->arena_bytes)));
   char *outside[count], *places[count];
   const Memory memory = {{kDLCPU, 0}, session->weights, session->arena, session->state, places};

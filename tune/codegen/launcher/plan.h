@@ -69,7 +69,7 @@ typedef struct {
 
 /* Its ports are its inputs, its outputs, and the extremes of each run of indices it computes.
  * If it is one region of several, its `ranges` are followed by so many `whole` ones, and then by
- * its own part of each of those. One that `is_step` works on the state of other sessions. */
+ * its own part of each of those. One that `is_step` finds other sessions' state by its inputs. */
 typedef struct {
   int first_port, inputs, outputs, checks;
   int first_call, calls, first_loop, loops, first_journal, journals;

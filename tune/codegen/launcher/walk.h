@@ -122,16 +122,9 @@ static int require_state(const void* state) {
   return STATE_BYTES && !state ? fail(FORM, "this module has state; call fusetune_reset first") : 0;
 }
 
-/* A step's inputs say where each conversation's state lies, as a distance from the session's own.
- * With none of that, they are plain addresses. */
-static int check_state(const Variant* variant, const void* state) {
-  if (!variant->is_step) return require_state(state);
-  return state ? fail(FORM, "a step needs a session that has never been reset") : 0;
-}
-
 static void* address(const Instance* at, const Memory* memory, const Buffer* buffer) {
   if (buffer->weight != NONE) return memory->weights[buffer->weight];
-  if (buffer->port == IN_STATE) return (void*)((uintptr_t)memory->state + value(at, buffer->offset));
+  if (buffer->port == IN_STATE) return memory->state + value(at, buffer->offset);
   if (buffer->port == IN_WINDOW) return memory->windows[buffer->offset.fixed];
   if (buffer->port != NONE && memory->ports) return memory->ports[buffer->port];
   return memory->arena + value(at, buffer->offset);

@@ -162,7 +162,7 @@ static int run(Session* session, const Instance* at, DLTensor** tensors, CUstrea
     uses_host |= is_on_host(tensors[i]);
     has_index_inputs |= port->subject != NULL;
   }
-  TRY(check_state(variant, (void*)session->state));
+  TRY(require_state((void*)session->state));
   TRY(collect_earlier(session));
   char* places[variant->inputs + variant->outputs + 1];
   Request request = {at, tensors, stream, .places = places};
