@@ -74,17 +74,18 @@ def logits_of(
     model: Any, ids: torch.Tensor, states: Any, cache: Any, *, of_each: bool, **options: Any
 ) -> torch.Tensor:
     """Return a row for each token, or only for the last. `states` are the encoder's, if any."""
-    accepted = inspect.signature(model.forward).parameters
     if has_encoder(model):
         outputs = transformers.modeling_outputs.BaseModelOutput(states)
         options |= {"decoder_input_ids": ids, "encoder_outputs": outputs}
     else:
         options["input_ids"] = ids
     if cache is not None:
+        accepted = inspect.signature(model.forward).parameters
         options["cache" if "cache" in accepted else "past_key_values"] = cache
-    if "logits_to_keep" in accepted and not of_each:
-        options["logits_to_keep"] = 1
-    logits: torch.Tensor = model(use_cache=cache is not None, **options).logits
+    with ExitStack() as hooks:
+        if not of_each and (head := model.get_output_embeddings()) is not None:
+            hooks.enter_context(head.register_forward_pre_hook(lambda _, x: x[0][:, -1:]))
+        logits: torch.Tensor = model(use_cache=cache is not None, **options).logits
     return logits[0] if of_each else logits[:, -1]
 
 

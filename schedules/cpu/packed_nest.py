@@ -17,8 +17,10 @@ from tvm.tirx import PrimFunc
 
 from fusetune.core import families
 from fusetune.core.device import Cpu
-from fusetune.core.words import PANEL
-from fusetune.schedules.cpu import costs, loops
+from fusetune.core.precision import BRAIN_FLOAT
+from fusetune.core.words import GROUP, INT4_ZERO, PANEL
+from fusetune.core.workload import Workload
+from fusetune.schedules.cpu import bfloat16, costs, loops
 from fusetune.schedules.cpu.dots import pairs_of_int16
 from fusetune.schedules.cpu.loops import Tensor
 from fusetune.schedules.cpu.register_tile import RegisterTile, divisors
@@ -27,7 +29,16 @@ from fusetune.schedules.cpu.writer import Writer
 from fusetune.schedules.long_sums import PRODUCT_CHAIN
 from fusetune.schedules.packed import PackedProduct, as_rows
 from fusetune.schedules.template import Estimate, Knobs, Launch, Template
-from fusetune.schedules.words import bits_as, field, in_span, like, span_word, word_of
+from fusetune.schedules.words import (
+    bits_as,
+    block_start,
+    field,
+    in_span,
+    like,
+    multiplier,
+    span_word,
+    word_of,
+)
 from fusetune.tir.statements import (
     Buffer,
     Expr,
@@ -45,6 +56,8 @@ from fusetune.tir.vectors import converted
 
 UNPACKING = {"float32": 0, "bf16": 1, "fp16": 3, "int8": 1.5, "int4": 2.5, "uint4": 5}
 """Instructions for each vector of weights."""
+LONGEST_CHUNK = 12
+"""In blocks. A longer one would need a coarser scale to keep sums of integers within 32 bits."""
 _STAGING_CYCLES = 5
 
 
@@ -211,6 +224,24 @@ class PackedNest(Template[Cpu]):
         halves = bits_as(word, "uint16")
         return [halves >> like(shift, halves) & like(15, halves) for shift in range(0, 16, 4)]
 
+    def _factors(
+        self, strip: Strip, panels: Sequence[Index], block: Index, number: Index, vector: int
+    ) -> list[Expr]:
+        """Like `_unpacked` for a block's word of that `number`. An int4 has its multiplier."""
+        form = self.product.form
+
+        def load(word: Index) -> Expr:
+            return loops.keep(self._load(strip, panels, word, vector))
+
+        steps = self._unpacked(load, block, number * form.per_word)
+        if not form.has_groups:
+            return steps
+        own = loops.keep(
+            multiplier(load(block_start(form, block)), number * form.per_word // GROUP)
+        )
+        twice = loops.keep(bits_as(own << like(16, own) | own & like(0xFFFF, own), "int16"))
+        return [(bits_as(each, "int16") - like(INT4_ZERO, twice)) * twice for each in steps]
+
     def _keep(
         self,
         sums: RegisterTile,
@@ -249,3 +280,25 @@ class PackedNest(Template[Cpu]):
                                 strip.words, product.position(panel, 0) + column, count
                             )
                         writer.write([top + row, panel * PANEL + column], value, count)
+
+
+class InBfloat16(PackedNest):
+    """It rounds the rows to bfloat16, and multiplies them by the words as they are stored."""
+
+    rounds_operands = True
+    _left_dtype = "uint16"
+
+    @classmethod
+    def accepts(cls, workload: Workload, device: Cpu) -> bool:
+        is_allowed = bfloat16.may_round(workload, device)
+        has_pairs = PackedProduct(workload).form.name == BRAIN_FLOAT.name
+        return is_allowed and has_pairs and super().accepts(workload, device)
+
+    def peak_flops(self, knobs: Knobs) -> float:
+        return 2 * super().peak_flops(knobs)
+
+    def _unpacked(self, load: Callable[[Index], Expr], block: Index, depth: Index) -> list[Expr]:
+        return [load(word_of(self.product.form, block, depth))]
+
+    def _added(self, sums: Expr, left: Expr, weights: Expr) -> Expr:
+        return bfloat16.add_pairs(sums, bits_as(left, "float32"), weights)

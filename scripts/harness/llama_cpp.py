@@ -29,6 +29,18 @@ class LlamaCpp:
         (row,) = json.loads(self._output("llama-bench", "-m", file, *sizes, "-o", "json").stdout)
         return float(row["avg_ts"])
 
+    def step_seconds(
+        self, file: Path, threads: int, is_flash: bool, conversations: int, prompt: int, steps: int
+    ) -> float:
+        """Return the mean time of a batched step, after a prompt for each conversation."""
+        room = conversations * (prompt + steps)
+        sizes = "-npp", prompt, "-ntg", steps, "-npl", conversations, "-c", room
+        ways = "-t", threads, "-tb", threads, "-fa", "on" if is_flash else "off"
+        said = self._output(
+            "llama-batched-bench", "-m", file, *sizes, *ways, "--output-format", "jsonl"
+        )
+        return float(re.findall(r'"t_tg": ([\d.]+)', said.stdout + said.stderr)[-1]) / steps
+
     def perplexity(self, file: Path, text: Path, length: int, chunks: int) -> float:
         """It is over the second half of each chunk."""
         sizes = "-c", length, "-b", length, "--chunks", chunks, "--no-escape"

@@ -1,6 +1,7 @@
 """Measures a Llama as a decoder beside llama.cpp, with the same bits a weight.
 
     python scripts/study.py decoding speed --llama-cpp build/bin --threads 2 --budget 1m
+    python scripts/study.py decoding steps --llama-cpp build/bin --threads 2 --budget 1m
     python scripts/study.py decoding perplexity --llama-cpp build/bin
 
 Build llama.cpp for this processor (GGML_NATIVE): a packaged one may use only SSE3. Modules and
@@ -33,6 +34,8 @@ from harness.turns import one_cpu_per_core
 
 _PEERS = {"bf16": ("F16", "BF16"), "int8": ("Q8_0",), "int4": ("Q4_0",)}
 _CONTEXT, _PROMPT, _TOKENS, _LATE, _LATE_TOKENS = 2048, 512, 128, 2000, 24
+_LENGTHS, _STEPS = range(8, 129, 8), 32
+"""Of the conversations in a step, at first. The peer's all have the mean of those."""
 
 
 class Study:
@@ -55,7 +58,7 @@ class Study:
                 partial(fusetune.tune, budget=options.budget) if options.budget else fusetune.build
             )
             own = {"quantize": scheme, "threads": options.threads, "log": options.log}
-            make(f"hf:{options.model}", context=_CONTEXT, output=path, **own)
+            make(f"hf:{options.model}", context=_CONTEXT, batch=len(_LENGTHS), output=path, **own)
         return fusetune.load(path), path.stat().st_size
 
     def speed(self, scheme: str) -> str:
@@ -94,6 +97,43 @@ class Study:
             f"{np.median(prompt * flops / peak) / 1e9:.0%} of {np.median(peak):.0f} GFLOP/s\n"
             f"  at position {_LATE}: {1e3 * extra:.2f} ms more, and reading the cache would take "
             f"{_LATE * token_bytes / np.median(bandwidth) / 1e6:.2f}"
+        )
+
+    def steps(self, scheme: str) -> str:
+        """The peer has its fastest file and kind of attention."""
+        threads, (module, _), count = self._options.threads, self._module(scheme), len(_LENGTHS)
+        os.sched_setaffinity(0, one_cpu_per_core()[:threads])
+        instances, rng = [module.instance() for _ in _LENGTHS], np.random.default_rng(0)
+        ids = rng.integers(self._model.config.vocab_size, size=(count, max(_LENGTHS)))
+        for instance, row, length in zip(instances, ids, _LENGTHS, strict=True):
+            instance(row[None, :length])
+
+        def singly(tokens: Array) -> Array:
+            return np.vstack([each(x[None]) for each, x in zip(instances, tokens, strict=True)])
+
+        def timed(step: Callable[[Array], Array]) -> tuple[float, Array]:
+            start = time.perf_counter()
+            *_, logits = (step(ids[:, [number]]) for number in range(_STEPS))
+            seconds = (time.perf_counter() - start) / _STEPS
+            for each in instances:
+                each.rewind(_STEPS)
+            return seconds, logits
+
+        sizes = [count], [sum(_LENGTHS) // count], [_STEPS]
+        ways = product(self._files[scheme], [threads], [False, True], *sizes)
+        peer = min((partial(self._peer.step_seconds, *x) for x in ways), key=lambda run: run())
+        rounds = []
+        for _ in range(self._options.rounds):
+            (together, logits), (apart, alone) = map(
+                timed, (partial(module.step, instances), singly)
+            )
+            rounds.append((together, apart, peer()))
+        ours, single, theirs = 1e3 * np.array(rounds).T
+        error = (np.linalg.norm(logits - alone, axis=1) / np.linalg.norm(alone, axis=1)).max()
+        return (
+            f"a step of {count}: {np.median(ours):.1f} ms; one by one {np.median(single):.1f}, "
+            f"{np.median(single / ours):.2f}×; llama.cpp {np.median(theirs):.1f}, "
+            f"{np.median(theirs / ours):.2f}×; logits within {error:.0e} of those alone"
         )
 
     def _late_seconds(self, module: fusetune.Module, ids: Array) -> float:
@@ -161,7 +201,7 @@ def _perplexity(chunks: Array, logits: Callable[[Array], Array]) -> float:
 
 def main(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("what", choices=["speed", "perplexity"])
+    add("what", choices=["speed", "steps", "perplexity"])
     add("--llama-cpp", type=Path, required=True, metavar="DIR", help="the folder of its programs")
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     add("--quantize", nargs="+", choices=_PEERS, default=[*_PEERS])

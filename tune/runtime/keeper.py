@@ -40,7 +40,7 @@ class Keeper:
     """
 
     def __init__(self, executor: StatefulExecutor, manifest: Manifest) -> None:
-        self._own, self._manifest, self._decoder = executor, manifest, manifest.decoder
+        self.executor, self._manifest, self._decoder = executor, manifest, manifest.decoder
         self._lock: Any = threading.RLock()
         self.progress = Progress()
         self.known: Array = np.zeros(0, np.int64)
@@ -72,16 +72,21 @@ class Keeper:
         places = zip(self._manifest.state, lay_out_state(self._manifest.state), strict=True)
         others = {spec.name: place for spec, place in places if not spec.name.startswith(CACHES)}
         is_alone = others.keys() - {SOURCE_LENGTH} == {POSITION}
-        return self._own.setter(others[POSITION].start) if is_alone else None
+        return self.executor.setter(others[POSITION].start) if is_alone else None
 
     def reset(self) -> None:
         with barrier(), self.turn():
             self._begin_to_forget()
             self._settle()
 
+    def start_over(self) -> None:
+        """Have a decoder that no one else uses forget all that it knows, but keep its memory."""
+        self.known_source = None
+        self.keep_start_of(self.known[:0])
+
     def _begin_to_forget(self) -> None:
         self.known, self.known_source = self.known[:0], None
-        self.progress = Progress(pending=self._own.reset)
+        self.progress = Progress(pending=self.executor.reset)
 
     def rewind(self, count: int) -> None:
         with barrier(), self.turn():
@@ -112,7 +117,7 @@ class Keeper:
     def fill(self, new: Keeper) -> None:
         with barrier(), self.turn():
             new.progress = self._settle()
-            self._own.fill(new._own)
+            self.executor.fill(new.executor)
             new.known, new.known_source = self.known, self.known_source
 
     def call(self, ids: Any, run: Callable[[], T]) -> T:
@@ -122,8 +127,8 @@ class Keeper:
             with barrier(), self._lock:
                 tokens, source, *_ = self._settle()
                 added = self._count(ids) if self._decoder else 0
-                self._own.mark()
-                self.progress = begun = Progress(tokens, source, self._own.undo)
+                self.executor.mark()
+                self.progress = begun = Progress(tokens, source, self.executor.undo)
                 outputs = run()
                 self.progress = ended = Progress(tokens + added, source)
             return outputs
@@ -141,7 +146,7 @@ class Keeper:
             self._settle()
             self._begin_to_forget()
             run()
-            self._own.synchronize()
+            self.executor.synchronize()
             self.progress = Progress(0, length)
 
     def _count(self, ids: Any) -> int:
@@ -172,9 +177,9 @@ class Keeper:
         if self.progress.pending:
             self._settle()
         self._require_room(1)
-        self._own.synchronize()
+        self.executor.synchronize()
         tokens, source, *_ = self.progress
-        place = (self._own.state_address() - origin) // self._item_bytes
+        place = (self.executor.state_address() - origin) // self._item_bytes
         return (tokens, place, source) if source else (tokens, place)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import weakref
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -64,6 +65,7 @@ class Module:
         self._manifest = manifest
         self._threads = threads
         self._origin: Module | None = None
+        self._spare = deque[Keeper](maxlen=manifest.decoder.batch if manifest.decoder else 0)
         self._names = [spec.name for spec in self.inputs]
         self._takes_nested = any(spec.path for spec in self.inputs)
         self._gives_bits = any(spec.dtype != stored_dtype(spec.dtype) for spec in self.outputs)
@@ -205,11 +207,24 @@ class Module:
         from fusetune.text.generate import answer_together
         from fusetune.text.request import is_batch
 
-        if not is_batch(prompt):
+        if self._origin and not is_batch(prompt):
             return self.stream(prompt, **options).finish()
-        replies = [self._reply(each, options) for each in prompt]
-        seats = [self.instance() for _ in replies[: self._decoding().batch]]
-        return answer_together(replies, seats, Instance._logits_after, self.step)
+        replies = [
+            self._reply(each, options) for each in (prompt if is_batch(prompt) else [prompt])
+        ]
+        seats = [self._spare_instance() for _ in replies[: self._decoding().batch]]
+        answers = answer_together(replies, seats, Instance._logits_after, self.step)
+        self._spare += (each._conversation for each in seats)
+        return answers if is_batch(prompt) else answers[0]
+
+    def _spare_instance(self) -> Instance:
+        """Touching new memory would take as long as several tokens."""
+        try:
+            keeper = self._spare.pop()
+        except IndexError:
+            return self.instance()
+        keeper.start_over()
+        return Instance(self, keeper)
 
     def stream(self, prompt: Any, **options: Any) -> Stream:
         """Like `generate` for one prompt, giving each piece of text as it comes."""
@@ -308,14 +323,16 @@ class Instance(Module):
     raises leaves the state as it was. A copy goes on from the same state, by itself.
     """
 
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: Module, keeper: Keeper | None = None) -> None:
         vars(self).update(vars(module), _origin=module._module)
-        self._keeper: Keeper | None = None
-        if self.state:
+        if self.state and not keeper:
             with barrier():
-                self._executor = cast(StatefulExecutor, module._runnable()).instance()
-            self._keeper = Keeper(self._executor, self._manifest)
-        self.reset()
+                keeper = Keeper(
+                    cast(StatefulExecutor, module._runnable()).instance(), self._manifest
+                )
+            keeper.reset()
+        self._keeper = keeper
+        self._executor = keeper.executor if keeper else self._executor
 
     def reset(self) -> None:
         """Go back to the state that a new instance has."""

@@ -15,6 +15,7 @@ from fusetune.schedules.cpu.templates.integer_gemm import IntegerConv, IntegerMa
 from fusetune.schedules.cpu.templates.integer_winograd import IntegerWinograd
 from fusetune.schedules.cpu.templates.matmul import Matmul
 from fusetune.schedules.cpu.templates.order import Order
+from fusetune.schedules.cpu.templates.packed_band import Bf16PackedBand, PackedBand
 from fusetune.schedules.cpu.templates.packed_gemm import Bf16PackedGemm, PackedGemm
 from fusetune.schedules.cpu.templates.packed_gemv import PackedGemv
 from fusetune.schedules.cpu.templates.pool import Pool
@@ -41,7 +42,9 @@ TEMPLATES = (
     IntegerDepthwise,
     PackedGemm,
     PackedGemv,
+    PackedBand,
     Bf16PackedGemm,
+    Bf16PackedBand,
     Pool,
     Rows,
     GroupNorm,

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from tvm import tirx
 
 from fusetune.core.device import Cpu
-from fusetune.core.precision import BRAIN_FLOAT
-from fusetune.core.words import BLOCK, GROUP, INT4_ZERO, PANEL
+from fusetune.core.words import BLOCK, PANEL
 from fusetune.core.workload import Workload
-from fusetune.schedules.cpu import bfloat16, costs, loops
-from fusetune.schedules.cpu.packed_nest import UNPACKING, PackedNest, Strip
+from fusetune.schedules.cpu import costs, loops
+from fusetune.schedules.cpu.packed_nest import UNPACKING, InBfloat16, PackedNest, Strip
 from fusetune.schedules.cpu.register_tile import RegisterTile
 from fusetune.schedules.cpu.staged_rows import StagedRows
 from fusetune.schedules.packed import PackedProduct
 from fusetune.schedules.template import Estimate, Knobs, Space
-from fusetune.schedules.words import bits_as, block_start, like, multiplier, word_of
-from fusetune.tir.statements import Buffer, Expr, Index, ceil_div, let, serial, unrolled
+from fusetune.schedules.words import bits_as, block_start
+from fusetune.tir.statements import Buffer, Index, ceil_div, let, serial, unrolled
 
 
 class PackedGemm(PackedNest):
@@ -70,7 +69,8 @@ class PackedGemm(PackedNest):
         cycles += blocks * product.panels * self._across * steps * unpacking
         staged = 4 * steps * product.rows / blocks / device.l2_bytes
         cycles *= costs.unrolling(knobs["unroll"]) * (1 + 0.1 * max(0, staged - 0.5))
-        cycles += 0.3 * product.weight_bytes * blocks / costs.DRAM_BYTES_PER_CYCLE
+        # With few tiles, little of the reading hides behind them.
+        cycles += product.weight_bytes * (0.7 + 0.3 * blocks) / costs.DRAM_BYTES_PER_CYCLE
         in_l1 = 4 * chunk * vectors * device.lanes / device.l1_bytes
         return self._estimate(knobs, cycles, block_in_l2=staged, chunk_in_l1=in_l1, blocks=blocks)
 
@@ -107,45 +107,15 @@ class PackedGemm(PackedNest):
     def _unpack_block(
         self, strip: Strip, panels: Sequence[Index], block: Index, target: Buffer, start: Index
     ) -> None:
-        form, lanes = self.product.form, self.device.lanes
-        with serial(BLOCK // form.per_word) as number:
+        lanes = self.device.lanes
+        with serial(BLOCK // self.product.form.per_word) as number:
             for vector in range(strip.count * self._across):
-
-                def load(word: Index, vector: int = vector) -> Expr:
-                    return loops.keep(self._load(strip, panels, word, vector))
-
-                steps = self._unpacked(load, block, number * form.per_word)
-                if form.has_groups:
-                    first = load(block_start(form, block))
-                    own = loops.keep(multiplier(first, number * form.per_word // GROUP))
-                    twice = loops.keep(
-                        bits_as(own << like(16, own) | own & like(0xFFFF, own), "int16")
-                    )
-                    steps = [(bits_as(s, "int16") - like(INT4_ZERO, twice)) * twice for s in steps]
+                steps = self._factors(strip, panels, block, number, vector)
                 for step, weights in enumerate(steps):
                     at = start + (number * len(steps) + step) * strip.count * PANEL + vector * lanes
                     loops.store(target, at, bits_as(weights, str(target.ty.dtype)), lanes)
 
 
-class Bf16PackedGemm(PackedGemm):
-    """It rounds the rows to bfloat16, and multiplies them by the words as they are stored."""
-
+class Bf16PackedGemm(InBfloat16, PackedGemm):
     name = "cpu.bf16_packed_gemm"
     revision = 1
-    rounds_operands = True
-    _left_dtype = "uint16"
-
-    @classmethod
-    def accepts(cls, workload: Workload, device: Cpu) -> bool:
-        is_allowed = bfloat16.may_round(workload, device)
-        has_pairs = PackedProduct(workload).form.name == BRAIN_FLOAT.name
-        return is_allowed and has_pairs and super().accepts(workload, device)
-
-    def peak_flops(self, knobs: Knobs) -> float:
-        return 2 * super().peak_flops(knobs)
-
-    def _unpacked(self, load: Callable[[Index], Expr], block: Index, depth: Index) -> list[Expr]:
-        return [load(word_of(self.product.form, block, depth))]
-
-    def _added(self, sums: Expr, left: Expr, weights: Expr) -> Expr:
-        return bfloat16.add_pairs(sums, bits_as(left, "float32"), weights)
