@@ -44,7 +44,7 @@ def encoder_decoder(kind, **changes):
     auto = "AutoModelForSpeechSeq2Seq" if kind == "Whisper" else "AutoModelForSeq2SeqLM"
     model = getattr(transformers, auto).from_config(config).eval().requires_grad_(False)
     for name, each in model.named_parameters():
-        size = 1 if "attention_bias" in name else 0.2
+        size = 1 if "attention_bias" in name else 0.03 if name == "shared.weight" else 0.2
         each.copy_(size * torch.randn_like(each) + ("norm.weight" in name))
     return model
 

@@ -229,11 +229,13 @@ def test_greedy_decoding_gives_the_64_tokens_of_transformers(name):
 
 @pytest.mark.skipif(not resolve_device("cpu", 1).has_bfloat16, reason="it needs avx512_bf16")
 def test_a_prompt_is_multiplied_in_bfloat16(monkeypatch):
-    others = [each for each in TEMPLATES["cpu"] if each.name != "cpu.packed_gemm"]
+    others = [
+        each for each in TEMPLATES["cpu"] if each.name not in ("cpu.packed_gemm", "cpu.packed_band")
+    ]
     monkeypatch.setitem(TEMPLATES, "cpu", others)
     model, ids = language_model(), token_ids(CONTEXT)
     module = fusetune.build(model, context=CONTEXT, precision="bf16", target="cpu")
-    assert "cpu.bf16_packed_gemm" in {each.template for each in module.variants[1].kernels}
+    assert any("bf16_packed" in each.template for each in module.variants[1].kernels)
     logits, positions = fed_in_pieces(module.instance(), ids, PIECES)
     expected = all_logits(model, ids)[positions]
     assert 1e-4 < np.linalg.norm(logits - expected) / np.linalg.norm(expected) < 2e-2

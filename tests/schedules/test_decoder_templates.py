@@ -56,7 +56,7 @@ def runs(workload, inputs, target, rng, count):
 @pytest.mark.parametrize("form", FORMS)
 def test_packed_matmuls(form, seed, target, request):
     rng = random.Random(f"{form} {seed}")
-    rows, columns = rng.choice([[1, 3], [2, 29, 70]][seed % 2]), rng.choice([6, 48, 70, 138])
+    rows, columns = rng.choice([[1, 3], [2, 11, 29, 70]][seed % 2]), rng.choice([6, 48, 70, 138])
     depth, norm = rng.choice([7, 64, 200, 900]), rng.choice([None, "rms_norm", "layer_norm"])
     x, gain, shift = torch.randn(rows, depth), *torch.randn(2, depth)
     matrix = Matrix.of(Rounded("", torch.randn(columns, depth).numpy(), FORMS[form]))

@@ -29,7 +29,7 @@ class PackedBand(PackedNest):
     """For rows that take about as long as reading the weights. Each tile unpacks those in
     registers, and asks for the line that is `ahead` at each word, so that reading never pauses.
 
-    A tile's height is a power of two, since a schedule serves a range of rows.
+    A tile is tall, and its height is a power of two, since a schedule serves a range of rows.
     """
 
     name = "cpu.packed_band"
@@ -40,18 +40,18 @@ class PackedBand(PackedNest):
         return 1 < PackedProduct(workload).rows <= _MOST_ROWS
 
     def define_space(self) -> Space:
+        def fits(knobs: Knobs) -> bool:
+            each = knobs["rows"] + 1 + 2 * self.product.form.header_words
+            is_least = (knobs["rows"], knobs["panels"]) == (2, 1)
+            return is_least or each * self._vectors(knobs) + 2 <= self.device.registers
+
+        needed = (n for n in (2, 4, 8, 16) if n <= power_of_two_above(self.product.rows))
         choices = {
-            "rows": [n for n in (2, 4, 8, 16) if n <= power_of_two_above(self.product.rows)],
+            "rows": [n for n in needed if fits({"rows": n, "panels": 1})][-2:],
             "panels": [n for n in (1, 2, 3, 4) if n <= self.product.panels],
             "ahead": [32, 64, 128, 256],
         }
-
-        def rule(knobs: Knobs) -> bool:
-            each = knobs["rows"] + 1 + 2 * self.product.form.header_words
-            fits = each * self._vectors(knobs) + 2 <= self.device.registers
-            return fits or (knobs["rows"], knobs["panels"]) == (2, 1)
-
-        return Space({**choices, **self._common_choices()}, rule)
+        return Space({**choices, **self._common_choices()}, fits)
 
     def _chunks(self, knobs: Knobs) -> int:
         return ceil_div(self.product.blocks, LONGEST_CHUNK)
@@ -63,6 +63,7 @@ class PackedBand(PackedNest):
         product, height, vectors = self.product, knobs["rows"], self._vectors(knobs)
         busiest = max(height * vectors, height + vectors) / costs.FMA_UNITS
         unpacking = 0 if self.rounds_operands else UNPACKING[product.form.name]
+        unpacking += 2 * product.form.has_groups
         step = max(busiest, costs.FMA_LATENCY) + vectors * unpacking / 2 + height / 20
         steps = ceil_div(product.panels, knobs["panels"]) * product.blocks * BLOCK / self._step
         arithmetic = steps * step * ceil_div(product.rows, height)

@@ -1,4 +1,4 @@
-"""One row by a packed matrix, as when a decoder makes one token."""
+"""A few rows by a packed matrix, as when a decoder makes one token."""
 
 from __future__ import annotations
 
@@ -18,11 +18,12 @@ from fusetune.schedules.template import Estimate, Knobs, Space
 from fusetune.schedules.words import block_start, multiplier
 from fusetune.tir.statements import Expr, Index, ceil_div, let, serial
 
+_FEW_ROWS = 4
 _VECTOR_UNITS = 3.5
 
 
 class PackedGemv(PackedNest):
-    """For one row, whose time is that of reading the weights. Those are unpacked in registers,
+    """For a few rows, whose time is that of reading the weights. Those are unpacked in registers,
     and asked for `ahead` cache lines before they are needed, perhaps as read only `once`.
     """
 
@@ -32,18 +33,19 @@ class PackedGemv(PackedNest):
 
     @classmethod
     def accepts(cls, workload: Workload, device: Cpu) -> bool:
-        return PackedProduct(workload).rows == 1
+        return PackedProduct(workload).rows <= _FEW_ROWS
 
     def define_space(self) -> Space:
         choices = {
-            "rows": [1],
+            "rows": range(1, self.product.rows + 1),
             "panels": [n for n in (1, 2, 3, 4, 6) if n <= self.product.panels],
             "ahead": [0, 8, 16, 32],
             "once": [0, 1],
         }
 
         def rule(knobs: Knobs) -> bool:
-            is_few = self._vectors(knobs) <= self.device.registers
+            sums = knobs["rows"] * self._vectors(knobs)
+            is_few = sums <= self.device.registers or knobs["rows"] == knobs["panels"] == 1
             return is_few and knobs["once"] <= knobs["ahead"]
 
         return Space({**choices, **self._common_choices()}, rule)
@@ -53,12 +55,13 @@ class PackedGemv(PackedNest):
         return ceil_div(self.product.blocks, longest)
 
     def _longest_block(self, knobs: Knobs) -> int:
-        return 1
+        return ceil_div(_FEW_ROWS, knobs["rows"])
 
     def estimate(self, knobs: Knobs) -> Estimate:
-        product = self.product
+        product, rows = self.product, knobs["rows"]
         vectors = product.panels * self._across * product.blocks * BLOCK / self._step
-        arithmetic = vectors * (UNPACKING[product.form.name] + self._step) / _VECTOR_UNITS
+        steps = (UNPACKING[product.form.name] + rows * self._step) * ceil_div(product.rows, rows)
+        arithmetic = vectors * steps / _VECTOR_UNITS
         streaming = product.weight_bytes * self._blocks(knobs) / costs.DRAM_BYTES_PER_CYCLE
         # A core fetches most from about four streams, each asked for a kibibyte ahead.
         streaming *= 1 + 1 / knobs["panels"] ** 2 + 0.03 * knobs["panels"] - 0.05 * knobs["once"]
@@ -80,21 +83,23 @@ class PackedGemv(PackedNest):
 
         def add_group(vector: int, multipliers: Expr) -> None:
             if form.has_groups:
-                own.put(0, vector, rows.offset(0, block * groups + group))
+                for row in range(sums.rows):
+                    own.put(row, vector, rows.offset(top + row, block * groups + group))
             for first in range(0, GROUP, form.per_word):
                 steps = self._unpacked(partial(load, vector=vector), block, group * GROUP + first)
                 for number, weights in enumerate(map(loops.keep, steps)):
                     depth = block * BLOCK + group * GROUP + (first + number * self._step)
-                    own.put(
-                        0, vector, self._added(own.get(0, vector), rows.read(0, depth), weights)
-                    )
-            new = own.get(0, vector)
-            new = new * multiplier(multipliers, group) if form.has_groups else new
-            sums.put(0, vector, sums.get(0, vector) + new)
+                    for row in range(sums.rows):
+                        left = rows.read(top + row, depth)
+                        own.put(row, vector, self._added(own.get(row, vector), left, weights))
+            for row in range(sums.rows):
+                new = own.get(row, vector)
+                new = new * multiplier(multipliers, group) if form.has_groups else new
+                sums.put(row, vector, sums.get(row, vector) + new)
 
         groups = BLOCK // GROUP
         with serial(tiles) as tile:
-            sums = self._new_tile(knobs)
+            top, sums = let(tile * knobs["rows"]), self._new_tile(knobs)
             with serial(*rows.blocks_of(chunk)) as block:
                 first_words = [
                     load(block_start(form, block), vector) if form.has_groups else None
