@@ -57,6 +57,9 @@ class Composed(Template[D]):
         own = self._usual.estimate(knobs)
         return Estimate(own.seconds + self.own_seconds(), own.features)
 
+    def peak_flops(self, knobs: Knobs) -> float:
+        return self._usual.peak_flops(knobs)
+
     def launches(self, knobs: Knobs) -> list[Launch]:
         return [*self.own_launches(), *self._usual.launches(knobs)]
 

@@ -104,6 +104,7 @@ def logits_at(
     with ExitStack() as stack:
         stack.callback(_ATTEND.reset, _ATTEND.set((attend, has_encoder(model))))
         stack.enter_context(_implemented_by(model, _ATTENTION))
+        stack.enter_context(_implemented_by(model, "batched_mm", "_experts_implementation"))
         if not has_encoder(model):
             return logits_of(model, ids, None, cache, of_each=of_each, position_ids=positions)
         stack.enter_context(_placed_at(model.get_decoder(), positions))
@@ -118,17 +119,17 @@ def as_defined(model: Any) -> AbstractContextManager[None]:
 
 
 @contextmanager
-def _implemented_by(model: Any, name: str) -> Iterator[None]:
+def _implemented_by(model: Any, name: str, part: str = "_attn_implementation") -> Iterator[None]:
     """A part of a model may have a copy of its configuration."""
     configs = [each.config for each in model.modules() if hasattr(each, "_init_weights")]
-    usual = [each._attn_implementation for each in configs]
+    usual = [getattr(each, part, None) for each in configs]
     for each in configs:
-        each._attn_implementation = name
+        setattr(each, part, name)
     try:
         yield
     finally:
         for each, own in zip(configs, usual, strict=True):
-            each._attn_implementation = own
+            setattr(each, part, own)
 
 
 @contextmanager

@@ -161,6 +161,8 @@ class _Import:
     def models(self, how: Quantization | None) -> list[Model]:
         matrices = _matrices(self.hollow, how)
         graphs = Entries(self.decoder, self.layers, matrices, vocabulary(self.hollow.model))
+        has_others = how and any(each.ndim > 2 for each in self.hollow.model.parameters())
+        notes = self.notes + ("convolutions and experts keep float32 weights",) * bool(has_others)
         start = partial(_Conversation, self.hollow, matrices)
 
         def model(entry: _Entry, sizing: Sizing) -> Model:
@@ -171,7 +173,7 @@ class _Import:
                 () if entry.name == ENCODE else ("logits",),
                 sizing,
                 NamedReference("transformers", lambda inputs: start()(inputs)),
-                self.notes,
+                notes,
                 start=start,
                 decoder=self.decoder,
                 stored_as=self.models,

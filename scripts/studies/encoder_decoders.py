@@ -27,6 +27,11 @@ from fusetune.core.arrays import Array
 from harness.generators import GENERATORS, MOST_TOKENS, Generate, Setting
 from harness.turns import in_processes, one_cpu_per_core
 
+_PRECISIONS = {
+    "fp32": {},
+    "int8": {"quantize": "int8"},
+    "int8+bf16": {"quantize": "int8", "precision": "bf16"},
+}
 _PASSAGES = (
     ("translate English to German", "pass", 25),
     ("translate English to French", "truth", 45),
@@ -70,7 +75,7 @@ def _reference(options: argparse.Namespace, sources: Sequence[Array]) -> tuple[S
         options.peers / "onnx",
         options.peers / "ctranslate2",
         options.threads,
-        options.precision,
+        options.precision.partition("+")[0],
         opening,
         config.eos_token_id,
         config.suppress_tokens or (),
@@ -96,7 +101,7 @@ def main(parser: argparse.ArgumentParser) -> None:
     add("model", help="its name on the hub")
     add("--peers", type=Path, required=True, metavar="DIR", help="it has onnx and ctranslate2")
     add("--clips", nargs="+", default=[], metavar="FILE.wav")
-    add("--precision", choices=["fp32", "int8"], default="fp32", help="of the weights")
+    add("--precision", choices=_PRECISIONS, default="fp32", help="int8+bf16 is int8 for the peers")
     add("--threads", type=int, default=1)
     add("--budget", help="for the search (default: no search)")
     add("--log", help="the record log (default: fusetune's own)")
@@ -108,7 +113,7 @@ def main(parser: argparse.ArgumentParser) -> None:
         make: Any = (
             partial(fusetune.tune, budget=options.budget) if options.budget else fusetune.build
         )
-        own = {"quantize": "int8" if options.precision == "int8" else None, "log": options.log}
+        own = {**_PRECISIONS[options.precision], "log": options.log}
         make(
             f"hf:{options.model}",
             context=256,

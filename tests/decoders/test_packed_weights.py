@@ -73,6 +73,24 @@ def test_layers_and_embeddings_are_stored_once_in_the_form(scheme, share, sizes,
     assert sum(np.prod(each.shape) for each in tables) < share * 1001 * 128
 
 
+@pytest.mark.parametrize(
+    ("options", "share", "tolerance"),
+    [
+        ({"target": "cpu"}, 1, 1e-5),
+        ({"target": "cpu", "no_fuse": "tying"}, 2, 1e-5),
+        ({"target": "cpu", "quantize": "int8-per-tensor"}, 0.25, 3e-2),
+        pytest.param({"target": "cuda", "precision": "fp16"}, 0.5, 5e-3, marks=pytest.mark.gpu),
+    ],
+)
+def test_tied_weights_are_stored_once(options, share, tolerance):
+    network, ids = tied_network(), torch.randint(1001, (2, 5))
+    module = fusetune.build(network, ids, **options)
+    for actual, wanted in zip(module(ids.numpy()), in_float64(network, [ids]), strict=True):
+        assert_close(actual, wanted, tolerance)
+    tables = [each for each in module._manifest.weights if "layers.0.weight" in each.sources]
+    assert sum(np.prod(each.shape) for each in tables) == pytest.approx(share * 1001 * 128, 0.05)
+
+
 def test_only_linear_layers_and_embeddings_are_packed():
     network = nn.Sequential(nn.Conv1d(2, 3, 1), nn.Linear(8, 4)).eval()
     module = fusetune.build(network, torch.randn(1, 2, 8), quantize="bf16")

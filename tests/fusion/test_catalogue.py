@@ -252,6 +252,7 @@ ELSEWHERE = {
     "loops",
     "hoisting",
     "cells",
+    "tying",
 }
 
 

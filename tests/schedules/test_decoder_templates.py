@@ -12,10 +12,11 @@ from networks import TARGETS, assert_close
 from torch.nn import functional as f
 
 from fusetune.backends.targets import resolve_device
+from fusetune.core.arrays import as_stored, bfloat16
 from fusetune.core.families import CachedAttention, PackedMatmul, SourceAttention
 from fusetune.core.matrix import Matrix, Rounded
 from fusetune.core.operand import Operand
-from fusetune.core.precision import FULL, HALF
+from fusetune.core.precision import BRAIN_FLOAT, FULL, HALF
 from fusetune.core.view import View
 from fusetune.core.words import FORMS
 from fusetune.core.workload import Step, Workload
@@ -185,3 +186,29 @@ def test_attention_with_biases_sinks_sources_and_places(kind, apart, seed, targe
         assert_close(arguments[len(inputs)], expected.numpy().ravel(), 2e-5)
         for position, after in zip(family.caches, caches, strict=True):
             np.testing.assert_array_equal(arguments[position], after.float().ravel())
+
+
+@pytest.mark.skipif(not resolve_device("cpu", 1).has_bfloat16, reason="it needs avx512_bf16")
+@pytest.mark.parametrize("tokens", [1, 21])
+def test_a_cache_in_bfloat16(tokens, seed):
+    rng, device = random.Random(f"{tokens} {seed}"), resolve_device("cpu", 2)
+    start, width = rng.randrange(130), rng.choice([6, 64])
+    q, k, v = (torch.randn(heads, tokens, width) for heads in (4, 2, 2))
+    caches = torch.randn(2, 2, 150, width).bfloat16().float()
+    caches[:, :, start:] = torch.nan
+    stored = [as_stored(each.numpy().astype(bfloat16())) for each in caches]
+    caches[:, :, start : start + tokens] = torch.stack([k, v]).bfloat16()
+    new, old = (operand(x.shape) for x in (q, k, v)), [operand(stored[0].shape, "bfloat16")] * 2
+    operands = *new, *old, operand([], "int64")
+    workload = Workload(CachedAttention(0.3), operands, (operand(q.shape),), precision=BRAIN_FLOAT)
+    seen = torch.ones(tokens, start + tokens).tril(start).bool()
+    expected = f.scaled_dot_product_attention(
+        q, *caches[:, :, : start + tokens], seen, scale=0.3, enable_gqa=True
+    )
+    for template in templates_for(workload, device, None):
+        inputs = [q.numpy(), k.numpy(), v.numpy(), *stored, np.array(start)]
+        arguments = arguments_after_run(template, rng.choice(list(template.space)), inputs, device)
+        assert_close(
+            arguments[6], expected.numpy().ravel(), 1e-2 if "bf16" in template.name else 2e-5
+        )
+        np.testing.assert_array_equal(arguments[3].view(bfloat16()).astype("f"), caches[0].ravel())

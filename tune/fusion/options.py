@@ -14,6 +14,7 @@ from fusetune.fusion.ir.pattern import Pattern
 
 FUSIONS = (
     "batch-norm",
+    "tying",
     "loops",
     "hoisting",
     "cells",

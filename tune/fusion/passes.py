@@ -57,6 +57,7 @@ from fusetune.fusion.rewrites.split_extremes import split_extremes
 from fusetune.fusion.rewrites.split_masks import split_masks
 from fusetune.fusion.rewrites.split_regions import split_regions
 from fusetune.fusion.rewrites.strip_casts import Borders, strip_casts
+from fusetune.fusion.rewrites.tie_weights import tie_weights
 from fusetune.fusion.rewrites.view_resizes import view_resizes
 from fusetune.operators.calls import Expr, Var, dtype_of
 from fusetune.system.files import replacing
@@ -102,6 +103,8 @@ def fuse(
         defer_weights(Graph.from_module(module, provenance, taps, layers)), options, dump
     )
     operators = sum(len(each.ops(each.bindings)) for each in graph.within())
+    if options.allows("tying") and (tied := tie_weights(graph, options.precision)) is not graph:
+        graph = dump("tie_weights", tied)
     graph = _with_loops(graph, options, dump)
     bodies = {name: body for each in graph.within() for name, body in each.bodies.items()}
 

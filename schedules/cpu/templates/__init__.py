@@ -3,7 +3,7 @@
 from fusetune.schedules.cpu.templates.attention import Attention
 from fusetune.schedules.cpu.templates.bf16_attention import Bf16Attention
 from fusetune.schedules.cpu.templates.bf16_gemm import Bf16Conv, Bf16Matmul
-from fusetune.schedules.cpu.templates.cached_attention import Prompt, Token
+from fusetune.schedules.cpu.templates.cached_attention import Bf16Prompt, Prompt, Token
 from fusetune.schedules.cpu.templates.conv import DirectConv
 from fusetune.schedules.cpu.templates.depthwise import Depthwise
 from fusetune.schedules.cpu.templates.elementwise import Elementwise
@@ -51,6 +51,7 @@ TEMPLATES = (
     Attention,
     Bf16Attention,
     Prompt,
+    Bf16Prompt,
     Token,
     Recurrence,
     Elementwise,

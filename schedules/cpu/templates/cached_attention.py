@@ -11,12 +11,15 @@ from tvm import tirx
 from tvm.tirx import PrimFunc
 
 from fusetune.core.device import Cpu
+from fusetune.core.workload import Workload
 from fusetune.schedules.caches import Cached, PromptAttention, TokenAttention
 from fusetune.schedules.cpu import costs, loops
+from fusetune.schedules.cpu.bfloat16 import may_round
 from fusetune.schedules.cpu.long_sums import VectorSums
 from fusetune.schedules.cpu.loops import LINE, Tensor
 from fusetune.schedules.cpu.register_tile import RegisterTile
 from fusetune.schedules.cpu.templates.attention import Attention
+from fusetune.schedules.cpu.templates.bf16_attention import Bf16Attention
 from fusetune.schedules.cpu.writer import FUNCTIONS, Writer
 from fusetune.schedules.elementwise import apply_steps
 from fusetune.schedules.long_sums import CHUNK_CHAIN, Cell
@@ -76,6 +79,16 @@ class Prompt(PromptAttention[Cpu]):
         pairs = zip([*new, *caches], self.workload.operands[1:], strict=False)
         tensors = [loops.tensor(b, each, each.view, self.device.lanes) for b, each in pairs]
         _append_prompt(self.cached, tensors[:2], tensors[2:], start)
+
+
+class Bf16Prompt(Prompt):
+    name = "cpu.bf16_prompt_attention"
+    member = Bf16Attention
+
+    @classmethod
+    def accepts(cls, workload: Workload, device: Cpu) -> bool:
+        is_paired = may_round(workload, device) and Cached(workload).depth % 2 == 0
+        return is_paired and super().accepts(workload, device)
 
 
 @dataclass(frozen=True)

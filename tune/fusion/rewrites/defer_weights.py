@@ -31,7 +31,7 @@ def _rule(rewriter: Rewriter, var: Var, call: Call) -> Expr | None:
     def operand(position: int, value: Expr) -> Expr:
         if (matrix := rewriter.matrix(value)) is None:
             return value
-        if position == _place_of_weights(call, is_table=matrix.is_table):
+        if position == place_of_weights(call, is_table=matrix.is_table):
             return rewriter.defer(matrix, [value]) if is_constant(value) else value
         return rewriter.derive(
             calls.value_of(value) if is_constant(value) else matrix.values(), [value]
@@ -41,7 +41,7 @@ def _rule(rewriter: Rewriter, var: Var, call: Call) -> Expr | None:
     return calls.map_operands(call, lambda _: next(operands))
 
 
-def _place_of_weights(call: Call, *, is_table: bool) -> int | None:
+def place_of_weights(call: Call, *, is_table: bool) -> int | None:
     if not is_table:
         return 1 if op_name(call) == "matmul" and shape_of(call.args[0]) else None
     is_by_rows = op_name(call) == "take" and call.attrs.axis in (0, -2)
