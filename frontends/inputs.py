@@ -55,6 +55,8 @@ class Given:
     context: int | None = None
     most_trips: int = MOST_TRIPS
     batch: int = 1
+    allows_halves: bool = True
+    """Whether the target gains from weights that are stored in float16."""
 
     def with_examples(self, examples: Any) -> Given:
         """Take a model's own `examples`, unless the user gave some.

@@ -13,6 +13,8 @@ def language_model(kind="Llama", **changes):
     else:
         sizes = {"hidden_size": 72, "intermediate_size": 100, "num_hidden_layers": 2}
         sizes |= {"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 16}
+    if kind in ("GptOss", "Mixtral"):
+        sizes |= {"num_local_experts": 4, "num_experts_per_tok": 2}
     if kind == "Falcon":
         del sizes["head_dim"]
     common = {"vocab_size": VOCABULARY, "initializer_range": 0.1, "bos_token_id": 1}

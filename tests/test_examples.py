@@ -42,7 +42,9 @@ FENCED = re.compile(r"^( *)(```+|~~~+)(.*?)\n(.*?)^\1\2$", re.MULTILINE | re.DOT
 
 INSTALLS = r"python3 -m venv |\. \.venv/|pip install (?!--target )"
 WHOLE_SUITE = r"(python -m pytest (-n 2|-m gpu)|\.ci/run)$"
-WHOLE_BENCHMARKS = r"python scripts/(bench\.py (--target cuda|--families)|study\.py decoding)"
+WHOLE_BENCHMARKS = (
+    r"python scripts/(bench\.py (--target cuda|--families)|study\.py (decoding|encoder_))"
+)
 HAS_ITS_OWN_TEST = r"python scripts/study\.py gpu_check"
 NOT_RUN = (INSTALLS, WHOLE_SUITE, WHOLE_BENCHMARKS, HAS_ITS_OWN_TEST)
 
@@ -138,6 +140,7 @@ def write_distances(path):
 
 STAND_INS = {
     "distances.py": write_distances,
+    "speech.npz": lambda path: np.savez(path, input_features=randn(1, 80, 3000)),
     "model.onnx": lambda path: onnx.save(layer(), path),
     "sequences.onnx": lambda path: onnx.save(layer(["batch", "sequence", 16]), path),
     "model_quantized.onnx": lambda path: onnx.save(quantized(layer(), "QDQ"), path),

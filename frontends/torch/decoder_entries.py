@@ -13,7 +13,7 @@ from tvm import relax, te, tirx
 from fusetune.core.matrix import Matrix
 from fusetune.core.provenance import Provenance
 from fusetune.core.signature import TensorSpec
-from fusetune.core.state import CACHES, POSITION, SOURCE_LENGTH, State
+from fusetune.core.state import CACHES, OF_SOURCE, POSITION, SOURCE_LENGTH, State
 from fusetune.formats.manifest import Decoder
 from fusetune.frontends.algebra.graph import new_state, set_start, set_state
 from fusetune.frontends.algebra.indexing import require
@@ -40,8 +40,10 @@ class Entries:
             require(start + ids.size, 0, context + 1, "the counts of all tokens")
             positions = emit_kernel("positions", _positions, start, count=ids.size, context=context)
             positions.below = context
-            limits = {"context": context, "ids_below": self.vocabulary}
-            set_state(start, emit_kernel("advance", _advance, start, ids, **limits))
+            end = emit_kernel(
+                "advance", _advance, start, ids, context=context, ids_below=self.vocabulary
+            )
+            set_state(start, end)
         with caches.in_use():
             return self._translated(program, [ids, positions])
 
@@ -78,8 +80,9 @@ class Entries:
 
         def pair(number: int, layer: CachedLayer) -> tuple[Tensor, Tensor]:
             room = self.decoder.context if layer.family.appends else self.decoder.source
+            name = f"{number}{'' if layer.family.appends else OF_SOURCE}"
             keys, values = (
-                new_state(State(TensorSpec(f"{kind}{number}", (layer.shared, room, n), "float32")))
+                new_state(State(TensorSpec(kind + name, (layer.shared, room, n), "float32")))
                 for kind, n in zip(CACHES, (layer.depth, layer.features), strict=True)
             )
             return keys, values

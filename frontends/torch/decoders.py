@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.export import ExportedProgram
+from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 from fusetune.core.arrays import Array, from_torch
 from fusetune.core.entries import CALL, ENCODE, IDS, SOURCE, SOURCE_IDS, STEP, STEP_INPUTS
@@ -17,7 +18,7 @@ from fusetune.core.errors import UsageError
 from fusetune.core.matrix import Matrix, Rounded, exact_form
 from fusetune.core.quantization import Quantization
 from fusetune.core.size import Range
-from fusetune.core.words import FORMS
+from fusetune.core.words import FORMS, Form
 from fusetune.formats.generation import Generation
 from fusetune.formats.manifest import Decoder
 from fusetune.formats.tokenizer import pack_tokenizer
@@ -65,15 +66,15 @@ def import_decoder(source: Any, given: Given, notes: Sequence[str] = ()) -> list
     with quietly():
         hollow = Hollow(source)
         tokenizer = load_tokenizer(source.name_or_path) if source.name_or_path else None
-        with hollow.filled(_matrices(hollow, None)):
+        forms = {n: exact_form(x, given.allows_halves) for n, x in hollow.columns.items()}
+        with hollow.filled(_matrices(hollow, forms, None)):
             layers = find_layers(hollow.model, context)
             check_steady(hollow.model, context)
         entries = _entries(hollow.model, context, given.batch, sizing)
     packed = pack_tokenizer(tokenizer) if tokenizer else ""
-    generation = Generation.of(source.generation_config, source.config)
     ends, room = _end_tokens(source, tokenizer), _source_room(entries[-1]) if sizing else 0
-    decoder = Decoder(context, ends, packed, generation, given.batch, room)
-    return _Import(hollow, layers, entries, decoder, tuple(notes)).models(None)
+    decoder = Decoder(context, ends, packed, _generation(source), given.batch, room)
+    return _Import(hollow, forms, layers, entries, decoder, tuple(notes)).models(None)
 
 
 def _source_sizing(model: Any, given: Given) -> Sizing | None:
@@ -130,12 +131,21 @@ def _source_room(encoder: _Entry) -> int:
     return sizing.sizes[SOURCE] if sizing.ranges else int(keys.shape[1])
 
 
+def _generation(model: Any) -> Generation:
+    """A configuration may spell out a language's name, where a module knows only its code."""
+    stated = Generation.of(model.generation_config, model.config)
+    name = stated.language.lower() if isinstance(stated.language, str) else None
+    return replace(stated, language=TO_LANGUAGE_CODE.get(name or "", name))
+
+
 def _end_tokens(model: Any, tokenizer: Any) -> tuple[int, ...]:
     known = (getattr(each, "eos_token_id", None) for each in (model.generation_config, tokenizer))
     return tuple(sorted({int(n) for each in known if each is not None for n in np.ravel(each)}))
 
 
-def _matrices(hollow: Hollow, how: Quantization | None) -> dict[str, Matrix]:
+def _matrices(
+    hollow: Hollow, exact: Mapping[str, Form], how: Quantization | None
+) -> dict[str, Matrix]:
     """Return each layer's. The one that gives the logits has at least 8 bits, and a table of
     attention's biases is not rounded.
     """
@@ -144,7 +154,7 @@ def _matrices(hollow: Hollow, how: Quantization | None) -> dict[str, Matrix]:
     heads = getattr(model.config, "num_attention_heads", None)
     parts = {}
     for name, columns in hollow.columns.items():
-        own = FORMS[how.stored] if how and columns.shape[1] != heads else exact_form(columns)
+        own = FORMS[how.stored] if how and columns.shape[1] != heads else exact[name]
         own = FORMS["int8"] if name in last and own.has_groups else own
         parts[name] = Rounded(name, columns, own, bool(how and not how.per_channel))
     return {n: Matrix.of(parts[own], is_table=hollow.is_table(n)) for n, own in layers}
@@ -153,13 +163,14 @@ def _matrices(hollow: Hollow, how: Quantization | None) -> dict[str, Matrix]:
 @dataclass(frozen=True)
 class _Import:
     hollow: Hollow
+    exact_forms: Mapping[str, Form]
     layers: Sequence[CachedLayer]
     entries: Sequence[_Entry]
     decoder: Decoder
     notes: tuple[str, ...]
 
     def models(self, how: Quantization | None) -> list[Model]:
-        matrices = _matrices(self.hollow, how)
+        matrices = _matrices(self.hollow, self.exact_forms, how)
         graphs = Entries(self.decoder, self.layers, matrices, vocabulary(self.hollow.model))
         has_others = how and any(each.ndim > 2 for each in self.hollow.model.parameters())
         notes = self.notes + ("convolutions and experts keep float32 weights",) * bool(has_others)

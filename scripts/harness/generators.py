@@ -8,6 +8,7 @@ from __future__ import annotations
 import importlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +46,7 @@ def _fusetune(setting: Setting) -> Generate:
     return lambda x: module.generate(x, max_tokens=MOST_TOKENS, temperature=0, **options).tokens
 
 
-def _session(setting: Setting, name: str) -> Any:
+def _session(setting: Setting, name: str, spins: bool) -> Any:
     import onnxruntime
     from onnxruntime.quantization import quantize_dynamic
 
@@ -55,16 +56,19 @@ def _session(setting: Setting, name: str) -> Any:
         if not path.exists():
             quantize_dynamic(source, path, op_types_to_quantize=["MatMul"])
     options.intra_op_num_threads = setting.threads
-    # The pools of its three sessions would spin on each other's cores.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
+    if not spins:
+        options.add_session_config_entry("session.force_spinning_stop", "1")
     return onnxruntime.InferenceSession(path, options)
 
 
-def _onnxruntime(setting: Setting) -> Generate:
-    """The files are Optimum's, and the loop has nothing but NumPy around them."""
+def _onnxruntime(setting: Setting, *, spins: bool = True) -> Generate:
+    """The files are Optimum's, and the loop has nothing but NumPy around them.
+
+    By default, the threads of its three sessions spin on each other's cores.
+    """
 
     def runner(name: str) -> Callable[[dict[str, Array]], None]:
-        session = _session(setting, name)
+        session = _session(setting, name, spins)
         inputs = [each.name for each in session.get_inputs()]
         outputs = [
             each.name.replace("present", "past_key_values") for each in session.get_outputs()
@@ -117,4 +121,9 @@ def _ctranslate2(setting: Setting) -> Generate:
     return transcribe if setting.is_speech else translate
 
 
-GENERATORS = {"fusetune": _fusetune, "onnxruntime": _onnxruntime, "ctranslate2": _ctranslate2}
+GENERATORS = {
+    "fusetune": _fusetune,
+    "onnxruntime": _onnxruntime,
+    "the same with no spinning": partial(_onnxruntime, spins=False),
+    "ctranslate2": _ctranslate2,
+}

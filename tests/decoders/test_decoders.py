@@ -68,6 +68,8 @@ def test_a_layer_is_five_kernels_and_each_matrix_is_stored_once(llama):
     [
         ("GPT2", "int8", {"threads": 1}),
         ("Qwen2", "int4", {"threads": 2}),
+        ("GptOss", None, {"threads": 1}),
+        pytest.param("Mixtral", None, {"threads": 2}, marks=slow),
         pytest.param("Qwen3", "bf16", {"threads": 1}, marks=slow),
         pytest.param("Mistral", "int4", {"threads": 1, "no_fuse": "all"}, marks=slow),
         pytest.param("Qwen2", "int4", {"target": "cuda"}, marks=gpu),

@@ -14,7 +14,7 @@ import fusetune
 from fusetune import FusetuneError
 from fusetune.cli.main import main
 
-CONTEXT, GREEDY = 30, {"max_tokens": 8, "temperature": 0}
+CONTEXT, GREEDY = 30, {"max_tokens": 8}
 slow = pytest.mark.slow
 
 
@@ -172,3 +172,13 @@ def test_t5_small_translates_and_summarises_as_transformers_does():
     for text, reply in zip(texts, replies, strict=True):
         assert reply.tokens == greedy(model, [tokenizer(text).input_ids], 60)
         assert reply.text == tokenizer.decode(reply.tokens, skip_special_tokens=True)
+
+
+@pytest.mark.download
+def test_whisper_tiny_hears_what_transformers_does():
+    """scripts/studies/encoder_decoders.py compares the two on real speech."""
+    model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(name := "openai/whisper-tiny")
+    sweep = np.sin(np.arange(48_000) ** 1.3 / 200)
+    given = transformers.AutoProcessor.from_pretrained(name)(sweep, sampling_rate=16_000)
+    reply = fusetune.build(f"hf:{name}", context=448).generate(given, max_tokens=20)
+    assert reply.tokens == greedy(model, np.array(given.input_features), 20) != []

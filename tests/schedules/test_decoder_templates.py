@@ -212,3 +212,17 @@ def test_a_cache_in_bfloat16(tokens, seed):
             arguments[6], expected.numpy().ravel(), 1e-2 if "bf16" in template.name else 2e-5
         )
         np.testing.assert_array_equal(arguments[3].view(bfloat16()).astype("f"), caches[0].ravel())
+
+
+@pytest.mark.parametrize("isa", host.instruction_sets())
+def test_every_float16_is_widened_exactly(isa):
+    halves, device = (
+        np.arange(2**16, dtype=np.uint16).view(np.float16),
+        resolve_device(f"cpu:{isa}", 1),
+    )
+    matrix = Matrix.of(Rounded("", halves[:, None], FORMS["fp16"]))
+    operands = operand([1, 1]), operand(matrix.panels_shape, constant=True)
+    workload = Workload(PackedMatmul("fp16", 0), operands, (operand([1, 2**16]),))
+    (template,) = templates_for(workload, device, None)
+    knobs, inputs = next(iter(template.space)), [np.ones(1, np.float32), matrix.panels()]
+    np.testing.assert_array_equal(arguments_after_run(template, knobs, inputs, device)[2], halves)

@@ -32,6 +32,11 @@ class LoadedKernel(Protocol):
     """A function with its arguments, which lie inside the host buffers that it was made from."""
 
     @property
+    def widens_halves(self) -> bool:
+        """Whether one instruction turns float16 into float32."""
+        return True
+
+    @property
     def method(self) -> str:
         """How it is timed, as its records will say."""
 

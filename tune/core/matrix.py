@@ -66,7 +66,7 @@ class Rounded:
         return values
 
 
-def exact_form(columns: Array) -> Form:
+def exact_form(columns: Array, allows_halves: bool) -> Form:
     """Return the narrowest that loses nothing. Many a checkpoint was trained in 16 bits."""
 
     def is_exact(form: Form) -> bool:
@@ -76,7 +76,8 @@ def exact_form(columns: Array) -> Form:
                 (x.astype(form.dtype) == x).all() for x in runs
             )
 
-    return next(filter(is_exact, (FORMS["bf16"], FORMS["fp16"])), FORMS["float32"])
+    narrow = [FORMS["bf16"], *[FORMS["fp16"]] * allows_halves]
+    return next(filter(is_exact, narrow), FORMS["float32"])
 
 
 @dataclass(frozen=True, eq=False)

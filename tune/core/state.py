@@ -16,6 +16,8 @@ _ALIGNMENT = 256
 POSITION, SOURCE_LENGTH, CACHES = "position", "source_length", ("keys_", "values_")
 """In a decoder's state: the counts of its tokens and of its source's keys, and how the names of its
 caches begin."""
+OF_SOURCE = "_of_source"
+"""How the name of a cache ends, if an encoder fills it."""
 
 
 @dataclass(frozen=True, eq=False)

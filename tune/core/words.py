@@ -130,7 +130,7 @@ def decode(words: Array, form: Form, depth: int) -> Array:
         levels = _apart(weights, form).reshape(-1, SPAN) - (headers & 15).astype(np.int8)
         return np.asarray(levels * headers.view(np.float32)).reshape(count, -1)[:, :depth]
     if not form.peak:
-        return words.view(form.dtype)[:, :depth].astype(np.float32, copy=False)
+        return np.asarray(words.view(form.dtype)[:, :depth], np.float32)
     scales, blocks = words[:, :1].view(np.float32), words[:, 1:].reshape(-1, form.block_words)
     if form.has_groups:
         multipliers = blocks[:, :1].view(np.int8).reshape(count, -1)

@@ -67,10 +67,6 @@ class Generation:
                 stated[name] = getattr(model_config, name, None)
         if stated["decoder_start_token_id"] is None:
             stated["decoder_start_token_id"] = getattr(config, "bos_token_id", None)
-        if isinstance(language := stated["language"], str):
-            from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
-
-            stated["language"] = TO_LANGUAGE_CODE.get(language.lower(), language)
         if isinstance(biases := stated["sequence_bias"], dict):
             stated["sequence_bias"] = list(biases.items())
         if isinstance(text := stated["stop_strings"], str):

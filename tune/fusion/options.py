@@ -76,6 +76,8 @@ class FusionOptions:
     """Products of two computed tensors have this in the place of `precision`."""
     is_for_gpu: bool = False
     """A family's templates gain more or less over programs there."""
+    allows_halves: bool = True
+    """Whether the target gains from weights that are stored in float16."""
     daring: float = 1
     """Kernels join as a program if its estimate is below this many times the sum of theirs."""
 

@@ -103,7 +103,7 @@ def fuse(
         defer_weights(Graph.from_module(module, provenance, taps, layers)), options, dump
     )
     operators = sum(len(each.ops(each.bindings)) for each in graph.within())
-    if options.allows("tying") and (tied := tie_weights(graph, options.precision)) is not graph:
+    if options.allows("tying") and (tied := tie_weights(graph, options)) is not graph:
         graph = dump("tie_weights", tied)
     graph = _with_loops(graph, options, dump)
     bodies = {name: body for each in graph.within() for name, body in each.bodies.items()}

@@ -104,7 +104,9 @@ def import_and_fuse(
 ) -> tuple[Converted, list[FusedGraph], Model]:
     """Return the model at each size or region, the same fused, and the first as it was imported."""
     reporter.stage("importing the model")
-    models = import_model(request.model, request.given)
+    models = import_model(
+        request.model, replace(request.given, allows_halves=backend.widens_halves)
+    )
     original = models[0]
     if request.fusion.quantization:
         models = quantize(models, request.fusion.quantization)
@@ -158,7 +160,7 @@ def fusion_options(request: Request, backend: Backend[Any], variant: int = 0) ->
     own = replace(request.fusion, dump_folder=folder, families=families_on(backend.device))
     if backend.is_gpu:
         return replace(own, narrow_types=list(NARROW), is_for_gpu=True)
-    return replace(own, rounding=rounding_on(backend.device))
+    return replace(own, rounding=rounding_on(backend.device), allows_halves=backend.widens_halves)
 
 
 def compile_model(request: Request, reporter: Reporter) -> Outcome:

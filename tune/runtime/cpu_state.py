@@ -6,7 +6,8 @@ import ctypes
 
 import numpy as np
 
-from fusetune.core.state import CACHES, lay_out_state, runs_of
+from fusetune.core.arrays import Array, stored_dtype
+from fusetune.core.state import CACHES, OF_SOURCE, POSITION, SOURCE_LENGTH, lay_out_state, runs_of
 from fusetune.formats.manifest import Manifest
 
 _PAGE_BYTES = 4096
@@ -24,6 +25,13 @@ class CpuState:
         caches = CACHES if manifest.decoder else ()
         pairs = zip(manifest.state, places, strict=True)
         rest = [(spec.name, place) for spec, place in pairs if not spec.name.startswith(caches)]
+        self._tensors = {
+            spec.name: np.frombuffer(memory[x.start : x.stop], stored_dtype(spec.dtype)).reshape(
+                spec.shape
+            )
+            for spec, x in zip(manifest.state, places, strict=True)
+            if manifest.decoder
+        }
         self._live = memory[rest[0][1].start : rest[-1][1].stop]
         runs = runs_of(place for name, place in rest if name not in manifest.journaled)
         self._marks = [(memory[x.start : x.stop], memoryview(bytearray(len(x)))) for x in runs]
@@ -41,5 +49,15 @@ class CpuState:
 
     def fill(self, new: CpuState) -> None:
         """Copy it into one that was never used. Pages that are still empty take no memory."""
-        np.copyto(new._pages, self._pages, where=self._pages.any(1, keepdims=True))
+        if not self._tensors:
+            np.copyto(new._pages, self._pages, where=self._pages.any(1, keepdims=True))
         new._live[:] = self._live
+        for name in (each for each in self._tensors if each.startswith(CACHES)):
+            new._filled(name)[...] = self._filled(name)
+
+    def _filled(self, name: str) -> Array:
+        """Return the part of a decoder's cache that is in use."""
+        cache = self._tensors[name]
+        if not name.endswith(OF_SOURCE):
+            return cache[:, : self._tensors[POSITION]]
+        return cache.reshape(-1, cache.shape[2])[: len(cache) * self._tensors[SOURCE_LENGTH]]

@@ -62,8 +62,9 @@ class Opening:
     @property
     def text(self) -> Sequence[int]:
         """The tokens that the user gave."""
-        is_text = self.source is not None and self.source.dtype.kind == "i"
-        return np.ravel(self.source).tolist() if is_text else self.tokens
+        if self.source is None or self.source.dtype.kind != "i":
+            return self.tokens
+        return list(map(int, self.source.flat))
 
 
 class Reply:

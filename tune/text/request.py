@@ -63,6 +63,9 @@ def start(
             raise UsageError(f"{flag} must be a whole number of at least {least}, not {count!r}")
     settings, stated = decoder.generation, zip(_SAMPLING, (temperature, top_p, top_k), strict=True)
     given = {name: value for name, value in stated if value is not None}
+    # A translation or a transcript is not drawn by chance, unless someone asks for that.
+    if source and settings.do_sample is None:
+        settings = replace(settings, do_sample=False)
     sampling = Sampling.chosen(given, settings, _SAMPLING)
     if repetition_penalty is not None:
         if not 0 < repetition_penalty < math.inf:

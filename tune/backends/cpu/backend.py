@@ -102,6 +102,10 @@ class CpuBackend(CpuLoader, Backend[Cpu]):
         return type(self)(replace(self.device, has_bfloat16=is_used), self.index)
 
     @property
+    def widens_halves(self) -> bool:
+        return self.device.isa != "sse4"
+
+    @property
     def mixable(self) -> list[Precision]:
         return [SHORTS, *[BRAIN_FLOAT] * self.device.has_bfloat16]
 
