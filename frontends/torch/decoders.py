@@ -21,7 +21,7 @@ from fusetune.core.size import Range
 from fusetune.core.words import FORMS, Form
 from fusetune.formats.generation import Generation
 from fusetune.formats.manifest import Decoder
-from fusetune.formats.tokenizer import pack_tokenizer
+from fusetune.formats.tokenizer import closes_up, pack_tokenizer
 from fusetune.frontends.algebra.graph import trace_graph
 from fusetune.frontends.inputs import Given
 from fusetune.frontends.model import Model, NamedReference
@@ -72,8 +72,9 @@ def import_decoder(source: Any, given: Given, notes: Sequence[str] = ()) -> list
             check_steady(hollow.model, context)
         entries = _entries(hollow.model, context, given.batch, sizing)
     packed = pack_tokenizer(tokenizer) if tokenizer else ""
+    is_closed = tokenizer is not None and closes_up(tokenizer)
     ends, room = _end_tokens(source, tokenizer), _source_room(entries[-1]) if sizing else 0
-    decoder = Decoder(context, ends, packed, _generation(source), given.batch, room)
+    decoder = Decoder(context, ends, packed, _generation(source), given.batch, room, is_closed)
     return _Import(hollow, forms, layers, entries, decoder, tuple(notes)).models(None)
 
 

@@ -123,6 +123,13 @@ def test_an_instance_reads_only_what_it_does_not_hold(saved, monkeypatch):
     assert instance.generate(start, **options).tokens == greedy(model, start, 3)
 
 
+def test_spaces_are_closed_up_as_by_transformers(saved):
+    tokenizer, text = saved[1], "I do n't , and we 've no n ! It 's ' a ' 'v ? n"
+    words = Prompts(fusetune.load(saved[2]).decoder.tokenizer).words_after([1], closes_up=True)
+    pieces = [*map(words.add, tokenizer.encode(text)), words.rest()]
+    assert "".join(pieces) == tokenizer.clean_up_tokenization(text) != text
+
+
 def test_streams_of_one_instance_may_take_turns(saved):
     instance, options = fusetune.load(saved[2]).instance(), {"max_tokens": 8, "temperature": 0}
     expected = [instance.generate(each, **options).tokens for each in ("ab", "ac")]

@@ -198,6 +198,8 @@ class Decoder:
     generation: Generation = field(default_factory=Generation, repr=False)
     batch: int = 1
     source: int = 0
+    closes_up: bool = False
+    """Whether its text loses the space before punctuation."""
 
 
 @dataclass(frozen=True)

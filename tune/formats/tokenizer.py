@@ -26,5 +26,11 @@ def pack_tokenizer(tokenizer: Any) -> str:
     return base64.b64encode(zlib.compress(json.dumps(asdict(stored)).encode())).decode()
 
 
+def closes_up(tokenizer: Any) -> bool:
+    """Tell whether one of transformers takes out the space before punctuation as it decodes."""
+    ids = tokenizer.encode("a .", add_special_tokens=False)
+    return bool(tokenizer.decode(ids) != tokenizer.backend_tokenizer.decode(ids, False))
+
+
 def unpack_tokenizer(text: str) -> StoredTokenizer:
     return StoredTokenizer(**json.loads(zlib.decompress(base64.b64decode(text))))

@@ -46,6 +46,10 @@ class Words:
         """Return the whole characters that are new."""
         return ""
 
+    def rest(self) -> str:
+        """Return what has been held back, now that the reply has ended."""
+        return ""
+
     def end_in(self, stops: Sequence[str]) -> bool:
         """Tell whether the last token has completed one of these."""
         return False
@@ -107,18 +111,20 @@ class Reply:
         token = self._pick(self._penalties.applied(logits, self._tokens))
         self._seconds.append(time.perf_counter() - began)
         if token in decoder.end_tokens:
-            self.stop = "end"
-            return ""
-        self._tokens.append(token)
-        self._ids = np.append(self._ids, token)
-        self._pieces.append(words.add(token))
-        if words.end_in(decoder.generation.stop_strings):
-            self.stop = "end"
-        elif len(self._tokens) == self._most or time.perf_counter() > self._deadline:
-            self.stop = "max-tokens"
-        elif len(self._ids) > decoder.context:
-            self.stop = "context"
+            self.stop, piece = "end", ""
+        else:
+            self._tokens.append(token)
+            self._ids, piece = np.append(self._ids, token), words.add(token)
+            self.stop = self._reason_to_stop()
+        self._pieces.append(piece + words.rest() if self.stop else piece)
         return self._pieces[-1]
+
+    def _reason_to_stop(self) -> str | None:
+        if self._words.end_in(self._decoder.generation.stop_strings):
+            return "end"
+        if len(self._tokens) == self._most or time.perf_counter() > self._deadline:
+            return "max-tokens"
+        return "context" if len(self._ids) > self._decoder.context else None
 
     def result(self) -> Generated:
         if self.stop is None:

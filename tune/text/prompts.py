@@ -21,6 +21,9 @@ from fusetune.text.generate import Words
 
 _TRAINING_TAG = re.compile(r"(\{%-?\s*(?:end)?)generation\b")
 """It marks the assistant's words for transformers' trainers, and changes no text."""
+_LOOSE = re.compile(r" ([.?!,]|n't|'m|'s|'ve|'re)| (') ")
+_UNDECIDED = re.compile(r"( (n'?|'[vr]?)?)?\Z")
+"""How a text can end in the middle of one of those."""
 
 
 class Prompts:
@@ -78,8 +81,8 @@ class Prompts:
             tokens += own.encode(piece, add_special_tokens=False).ids
         return tokens
 
-    def words_after(self, prompt: list[int]) -> Words:
-        return _Words(self._tokenizer, prompt)
+    def words_after(self, prompt: list[int], *, closes_up: bool = False) -> Words:
+        return (_ClosedWords if closes_up else _Words)(self._tokenizer, prompt)
 
     def _rendered(self, messages: list[Any]) -> str:
         """These are the settings and the names that templates on the hub are written for."""
@@ -132,3 +135,18 @@ class _Words(Words):
 
     def end_in(self, stops: Sequence[str]) -> bool:
         return any(each in self._text[max(0, self._known + 1 - len(each)) :] for each in stops)
+
+
+class _ClosedWords(_Words):
+    """It takes out the spaces that transformers does for some tokenisers, such as T5's."""
+
+    _held = ""
+
+    def add(self, token: int) -> str:
+        text = _LOOSE.sub(r"\1\2", self._held + super().add(token))
+        piece = _UNDECIDED.sub("", text)
+        self._held = text[len(piece) :]
+        return piece
+
+    def rest(self) -> str:
+        return self._held

@@ -95,7 +95,9 @@ def start(
     # A `max_length` counts the prompt too, and says nothing about one that is longer.
     own = max(settings.max_new_tokens or (settings.max_length or 0) - len(ids), 0)
     most = int(max_tokens or own or USUAL["max_tokens"])
-    words = _prompts(decoder.tokenizer).words_after(ids) if decoder.tokenizer else Words()
+    words = Words()
+    if decoder.tokenizer:
+        words = _prompts(decoder.tokenizer).words_after(ids, closes_up=decoder.closes_up)
     pick = partial(sampling.pick, rng=np.random.default_rng(seed))
     return Reply(decoder, opening, words, pick, most)
 
