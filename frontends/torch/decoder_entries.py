@@ -10,6 +10,7 @@ import numpy as np
 from torch.export import ExportedProgram
 from tvm import relax, te, tirx
 
+from fusetune.core.errors import FusetuneError
 from fusetune.core.matrix import Matrix
 from fusetune.core.provenance import Provenance
 from fusetune.core.signature import TensorSpec
@@ -19,6 +20,7 @@ from fusetune.frontends.algebra.graph import new_state, set_start, set_state
 from fusetune.frontends.algebra.indexing import require
 from fusetune.frontends.algebra.tensor import Tensor, emit_kernel
 from fusetune.frontends.algebra.trace import CURRENT, translating
+from fusetune.frontends.torch.buffers import changed_buffers
 from fusetune.frontends.torch.converters.caches import CachedLayer, Caches
 from fusetune.frontends.torch.translate import WRAPPED, translate
 from fusetune.tir.sizes import variable
@@ -58,6 +60,11 @@ class Entries:
         )
         with translating("the decoder"):
             in_a_row = [each.reshape([1, ids.size]) for each in (ids, starts)]
+        if buffers := list(changed_buffers(program).values()):
+            raise FusetuneError(
+                f"the model changes its buffer {buffers[0].removeprefix(f'{WRAPPED}.')!r} as it "
+                "runs, and a step keeps only the caches apart; leave out --batch"
+            )
         with caches.in_use():
             return self._translated(program, in_a_row)
 

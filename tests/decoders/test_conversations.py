@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from cuda_streams import needs_emulator, traced
+from cuda_streams import needs_emulator, traced, upload
 from language_models import (
     VOCABULARY,
     all_logits,
@@ -175,6 +175,14 @@ def test_a_list_of_prompts_is_stepped_together(batched, monkeypatch):
     assert sum(sizes) == sum(len(each.tokens) - 1 for each in alone) > 2 * len(sizes)
 
 
+def test_a_model_with_other_state_gets_no_step():
+    model = language_model(num_hidden_layers=1)
+    model.model.norm.register_buffer("calls", torch.zeros(()))
+    model.model.norm.register_forward_hook(lambda norm, _, y: y * norm.calls.add_(1) ** 0)
+    with pytest.raises(FusetuneError, match=r"changes its buffer 'model.norm.calls'.* --batch"):
+        fusetune.build(model, context=2, batch=2)
+
+
 def test_verification_stops_a_step_that_mixes_up_its_conversations(monkeypatch):
     results = Module._results
 
@@ -199,6 +207,8 @@ def test_on_a_gpu_a_step_of_any_instances_is_one_graph_launch():
         logits = module.step(instances[:0:-1], ids)
     assert counts["graph"] == 1
     assert_close(logits[0], all_logits(model, [[*token_ids(8)[0, :5], 5]])[-1], 3e-2)
+    on_the_gpu = module.step(instances[3:1:-1], upload(ids[:2]))
+    assert_close(on_the_gpu.numpy()[0], all_logits(model, [[*token_ids(8)[0, :5], 5, 5]])[-1], 3e-2)
 
 
 def test_a_reset_gives_the_cache_back():

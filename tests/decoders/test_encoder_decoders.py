@@ -12,10 +12,13 @@ from networks import TARGETS, assert_close
 
 import fusetune
 from fusetune import FusetuneError
+from fusetune.backends.targets import resolve_device
 from fusetune.cli.main import main
+from fusetune.core.precision import PRECISIONS
 
 CONTEXT, GREEDY = 30, {"max_tokens": 8}
 slow = pytest.mark.slow
+needs_bfloat16 = pytest.mark.skipif(not resolve_device("cpu", 1).has_bfloat16, reason="no bf16")
 
 
 def greedy(model, source, count=8, **options):
@@ -50,6 +53,31 @@ def test_logits_and_greedy_tokens_are_those_of_transformers(kind, target):
     assert expected[0] != expected[1]
     assert [each.tokens for each in module.generate(sources, **GREEDY)] == expected
     assert [decoder.generate(each, **GREEDY).tokens for each in sources] == expected
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param({"target": "cuda", "precision": "fp16"}, marks=[pytest.mark.gpu, slow]),
+        pytest.param(
+            {"target": "cuda", "precision": "bf16", "no_fuse": "all"}, marks=[pytest.mark.gpu, slow]
+        ),
+        pytest.param({"target": "cpu", "precision": "bf16"}, marks=needs_bfloat16),
+        pytest.param(
+            {"target": "cpu", "precision": "bf16", "no_fuse": "all"}, marks=[needs_bfloat16, slow]
+        ),
+    ],
+)
+def test_a_source_is_kept_in_the_precision(options):
+    model, ids = encoder_decoder("Bart", decoder_layers=1), token_ids(4)
+    module = fusetune.build(model, context=4, batch=2, dim="source=1..9", **options)
+    assert {each.dtype for each in module.state[2:]} == {PRECISIONS[options["precision"]].dtype}
+    (first := module.instance()).encode(source := token_ids(7, 1))
+    first(ids[:, :3])
+    (second := first.fork()).rewind(2)
+    assert_close(
+        module.step([first, second], ids.T[[3, 1]]), all_logits(model, ids, source)[[3, 1]], 4e-2
+    )
 
 
 @pytest.fixture(scope="module")

@@ -32,11 +32,6 @@ class LoadedKernel(Protocol):
     """A function with its arguments, which lie inside the host buffers that it was made from."""
 
     @property
-    def widens_halves(self) -> bool:
-        """Whether one instruction turns float16 into float32."""
-        return True
-
-    @property
     def method(self) -> str:
         """How it is timed, as its records will say."""
 
@@ -122,6 +117,11 @@ class Backend(Loader[D]):
     @abstractmethod
     def mixable(self) -> list[Precision]:
         """Those of floats, besides float32, among which `--precision auto` chooses."""
+
+    @property
+    def widens_halves(self) -> bool:
+        """Whether one instruction turns float16 into float32."""
+        return True
 
     def less_portable(self) -> tuple[D, str] | None:
         """Return the device with limits that later ones lack, and a clause that asks for it."""

@@ -25,13 +25,12 @@ class CpuState:
         caches = CACHES if manifest.decoder else ()
         pairs = zip(manifest.state, places, strict=True)
         rest = [(spec.name, place) for spec, place in pairs if not spec.name.startswith(caches)]
-        self._tensors = {
-            spec.name: np.frombuffer(memory[x.start : x.stop], stored_dtype(spec.dtype)).reshape(
-                spec.shape
-            )
-            for spec, x in zip(manifest.state, places, strict=True)
+        self._tensors: dict[str, Array] = {
+            spec.name: np.ndarray(spec.shape, stored_dtype(spec.dtype), memory, place.start)
+            for spec, place in zip(manifest.state, places, strict=True)
             if manifest.decoder
         }
+        """A decoder's, of which a copy takes only what is filled."""
         self._live = memory[rest[0][1].start : rest[-1][1].stop]
         runs = runs_of(place for name, place in rest if name not in manifest.journaled)
         self._marks = [(memory[x.start : x.stop], memoryview(bytearray(len(x)))) for x in runs]

@@ -8,6 +8,7 @@ from functools import cached_property
 from tvm.tirx import PrimFunc
 
 from fusetune.core import families
+from fusetune.core.arrays import stored_dtype
 from fusetune.core.device import Cpu
 from fusetune.core.programs.stages import float_operations
 from fusetune.schedules.cpu import costs, loops
@@ -93,7 +94,7 @@ class Program(Template[Cpu]):
         plans, tensors = self._plans(knobs), (*self.workload.inputs, *self.workload.outputs)
 
         def body() -> None:
-            buffers = dict(enumerate(parameter(each.size, each.dtype) for each in tensors))
+            buffers = dict(enumerate(parameter(x.size, stored_dtype(x.dtype)) for x in tensors))
             for number, (dtype, size) in plans[0].shared.items():
                 buffers[number] = parameter(plans[0].parts * size, dtype)
             for plan in plans:
