@@ -67,6 +67,8 @@ class PackedGemv(PackedNest):
         streaming *= 1 + 1 / knobs["panels"] ** 2 + 0.03 * knobs["panels"] - 0.05 * knobs["once"]
         streaming *= 1 + 0.005 * abs(knobs["ahead"] - 16)
         cycles = max(arithmetic, streaming) + 0.3 * min(arithmetic, streaming)
+        # Each further row has two sets of sums, which crowd the registers.
+        cycles *= 1 + 0.2 * (product.rows - 1)
         return self._estimate(knobs, cycles, streaming_share=streaming / arithmetic)
 
     def _tile_products(
