@@ -121,7 +121,7 @@ def _ctranslate2(setting: Setting) -> Generate:
     return transcribe if setting.is_speech else translate
 
 
-GENERATORS = {
+GENERATORS: dict[str, Callable[[Setting], Generate]] = {
     "fusetune": _fusetune,
     "onnxruntime": _onnxruntime,
     "the same with no spinning": partial(_onnxruntime, spins=False),

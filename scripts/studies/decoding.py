@@ -124,9 +124,8 @@ class Study:
         peer = min((partial(self._peer.step_seconds, *x) for x in ways), key=lambda run: run())
         rounds = []
         for _ in range(self._options.rounds):
-            (together, logits), (apart, alone) = map(
-                timed, (partial(module.step, instances), singly)
-            )
+            together, logits = timed(partial(module.step, instances))
+            apart, alone = timed(singly)
             rounds.append((together, apart, peer()))
         ours, single, theirs = 1e3 * np.array(rounds).T
         error = (np.linalg.norm(logits - alone, axis=1) / np.linalg.norm(alone, axis=1)).max()

@@ -209,9 +209,8 @@ class Module:
 
         if self._origin and not is_batch(prompt):
             return self.stream(prompt, **options).finish()
-        replies = [
-            self._reply(each, options) for each in (prompt if is_batch(prompt) else [prompt])
-        ]
+        prompts = prompt if is_batch(prompt) else [prompt]
+        replies = list(map(partial(self._reply, options=options), prompts))
         seats = [self._spare_instance() for _ in replies[: self._decoding().batch]]
         answers = answer_together(replies, seats, Instance._logits_after, self.step)
         self._spare += (each._conversation for each in seats)
