@@ -8,12 +8,13 @@ from fusetune.fusion.ir.pattern import Pattern
 
 if TYPE_CHECKING:
     from fusetune.api import build, tune
-    from fusetune.runtime.module import Module, load
+    from fusetune.runtime.module import Module
+    from fusetune.runtime.module_file import load
 
 __all__ = ["FusetuneError", "Module", "Pattern", "build", "load", "tune"]
 
 # Importing on first use keeps `load` free of the compiler's dependencies, and `--help` quick.
-_HOMES = {"build": "api", "tune": "api", "Module": "runtime.module", "load": "runtime.module"}
+_HOMES = {"build": "api", "tune": "api", "Module": "runtime.module", "load": "runtime.module_file"}
 
 
 def __getattr__(name: str) -> object:

@@ -80,15 +80,19 @@ def import_decoder(source: Any, given: Given, notes: Sequence[str] = ()) -> list
 
 def _source_sizing(model: Any, given: Given) -> Sizing | None:
     """Tokens may be any number up to a limit. Any other source has one shape."""
-    name = model.main_input_name
-    if has_encoder(model) and name != IDS and not given.dims:
-        hints, usual = usual_inputs(model, model.config)
-        own = replace(given, hints=(*(x for x in hints.values() if x.name == name), *given.hints))
-        return fix_sizes([Declared(name)], own, usual)[0]
-    if not has_encoder(model) or name != IDS:
-        if given.hints or given.dims:
-            raise UsageError("with --context, the inputs' sizes are the model's; describe no other")
+    name = model.main_input_name if has_encoder(model) else None
+    if name == IDS:
+        return _text_sizing(model, given)
+    if given.dims or (given.hints and not name):
+        raise UsageError("with --context, the inputs' sizes are the model's; describe no other")
+    if not name:
         return None
+    hints, usual = usual_inputs(model, model.config)
+    own = replace(given, hints=(*(x for x in hints.values() if x.name == name), *given.hints))
+    return fix_sizes([Declared(name)], own, usual)[0]
+
+
+def _text_sizing(model: Any, given: Given) -> Sizing:
     limit = getattr(model.get_encoder().config, "max_position_embeddings", None)
     usual_end = limit or max(_USUAL_SOURCE, given.context or 0)
     lengths = given.dims.get(SOURCE, Range(SOURCE, 1, usual_end))

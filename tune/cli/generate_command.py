@@ -56,7 +56,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def _execute(options: Namespace) -> str:
-    from fusetune.runtime.module import load
+    from fusetune.runtime.module_file import load
 
     module = load(options.module, threads=options.threads, device=options.device)
     if module.decoder is None:

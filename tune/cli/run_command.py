@@ -35,7 +35,7 @@ def configure(parser: ArgumentParser) -> None:
 
 def _execute(options: Namespace) -> str:
     from fusetune.runtime.latency import median_latency_ms
-    from fusetune.runtime.module import load
+    from fusetune.runtime.module_file import load
     from fusetune.runtime.rehearsal import Rehearsal
 
     read = [Path(path).resolve() for path in (options.module, options.inputs) if path]

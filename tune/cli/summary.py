@@ -125,10 +125,8 @@ def _launches(race: Race) -> str:
 
 def _sizes(variant: Variant, variants: Sequence[Variant]) -> str:
     """Say what sets a variant apart from the others, and where in its ranges the figures hold."""
-    ranged, kin = (
-        {x.name for x in variant.region},
-        [v for v in variants if v.entry == variant.entry],
-    )
+    ranged = {each.name for each in variant.region}
+    kin = [each for each in variants if each.entry == variant.entry]
     varied = [n for n in variant.sizes if n in ranged or len({v.sizes[n] for v in kin}) > 1]
     sizes = ", ".join(f"{name}={variant.sizes[name]}" for name in varied)
     return f" to {variant.entry}" * bool(variant.entry) + f" at {sizes}" * bool(sizes)

@@ -20,7 +20,8 @@ from fusetune.core.arrays import Array
 from fusetune.core.entries import IDS
 from fusetune.core.errors import FusetuneError, summarize
 from fusetune.core.margins import with_margins
-from fusetune.runtime.module import Instance, load
+from fusetune.runtime.module import Instance
+from fusetune.runtime.module_file import load
 from fusetune.runtime.rehearsal import Rehearsal
 from fusetune.runtime.watch import Argument, watch
 

@@ -24,7 +24,8 @@ from fusetune.formats.manifest import (
 from fusetune.frontends.model import Model
 from fusetune.fusion.ir.fused import FusedGraph
 from fusetune.pipeline.functions import Functions
-from fusetune.runtime.module import Module, open_module
+from fusetune.runtime.module import Module
+from fusetune.runtime.module_file import open_module
 from fusetune.search.choose import Choice
 from fusetune.system.cache import trim_cached_code
 from fusetune.system.scratch import scratch_folder

@@ -44,7 +44,8 @@ from fusetune.records.index import RecordIndex
 from fusetune.records.log import append_records
 from fusetune.records.record import Record
 from fusetune.runtime.latency import median_latency_ms
-from fusetune.runtime.module import Module, note_source_error
+from fusetune.runtime.module import Module
+from fusetune.runtime.module_file import note_source_error
 from fusetune.runtime.rehearsal import Rehearsal
 from fusetune.schedules.registry import families_on, rounding_on
 from fusetune.search.choose import Choice, choose, make_model

@@ -46,13 +46,16 @@ class Keeper:
         self.known: Array = np.zeros(0, np.int64)
         self.known_source: Array | None = None
 
-    def turn(self) -> Any:
-        """Return its lock, which this thread must not have."""
+    def refuse_reentry(self) -> None:
         if self._lock._is_owned():
             raise FusetuneError(
                 "this instance is in the middle of a call that a signal's handler has interrupted; "
                 "raise from the handler, and use the instance where that is caught"
             )
+
+    def turn(self) -> Any:
+        """Return its lock, which this thread must not have."""
+        self.refuse_reentry()
         return self._lock
 
     def _settle(self) -> Progress:

@@ -6,7 +6,6 @@ import os
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, NoReturn, Self, cast
@@ -15,7 +14,7 @@ import numpy as np
 
 from fusetune.core.arrays import Array, from_stored, numpy_dtype, stored_dtype, to_torch
 from fusetune.core.entries import CALL, ENCODE, SOURCE, STEP
-from fusetune.core.errors import FusetuneError, UsageError
+from fusetune.core.errors import FusetuneError
 from fusetune.core.nested import is_nested
 from fusetune.core.signature import TensorSpec
 from fusetune.core.size import Range, spelled_ranges
@@ -24,17 +23,14 @@ from fusetune.formats.manifest import (
     Kernel,
     Manifest,
     Variant,
-    append_manifest,
-    remove_manifest,
 )
 from fusetune.runtime.barrier import barrier
 from fusetune.runtime.inputs import by_name, flattened, host_array, is_on_a_gpu, is_torch, shape_of
 from fusetune.runtime.keeper import Keeper, step_all
 from fusetune.runtime.lengths import trimmed
-from fusetune.runtime.loaders import LOADERS, Executor, StatefulExecutor, loader_for, read_module
+from fusetune.runtime.loaders import Executor, StatefulExecutor
 from fusetune.runtime.picker import VariantPicker, first_of
 from fusetune.runtime.written import require_writable, write_back
-from fusetune.system import driver, host
 from fusetune.system.files import replacing
 
 if TYPE_CHECKING:
@@ -207,14 +203,14 @@ class Module:
         from fusetune.text.generate import answer_together
         from fusetune.text.request import is_batch
 
-        if self._origin and not is_batch(prompt):
+        is_one = not is_batch(prompt)
+        if self._origin and is_one:
             return self.stream(prompt, **options).finish()
-        prompts = prompt if is_batch(prompt) else [prompt]
-        replies = list(map(partial(self._reply, options=options), prompts))
+        replies = list(map(partial(self._reply, options=options), [prompt] if is_one else prompt))
         seats = [self._spare_instance() for _ in replies[: self._decoding().batch]]
         answers = answer_together(replies, seats, Instance._logits_after, self.step)
         self._spare += (each._conversation for each in seats)
-        return answers if is_batch(prompt) else answers[0]
+        return answers[0] if is_one else answers
 
     def _spare_instance(self) -> Instance:
         """Touching new memory would take as long as several tokens."""
@@ -361,7 +357,7 @@ class Instance(Module):
         """Have an encoder-decoder read a source, and begin a new conversation about it."""
         if not self._decoding().source:
             raise FusetuneError("this decoder has no encoder; call it with its tokens")
-        self._conversation.turn()
+        self._conversation.refuse_reentry()
         self._encode(source)
 
     def _encode(self, source: Any) -> None:
@@ -393,72 +389,10 @@ class Instance(Module):
     ) -> Any:
         if (keeper := self._keeper) is None:
             return super()._compute(values, packed, into)
-        keeper.turn()
+        keeper.refuse_reentry()
         ids = values[0] if self._manifest.decoder else None
         return keeper.call(ids, lambda: packed(self._results(values, into)))
 
 
 def as_instance(module: Module) -> Instance:
     return module if isinstance(module, Instance) else module.instance()
-
-
-def load(
-    path: str | os.PathLike[str],
-    *,
-    threads: int | None = None,
-    device: object = None,
-    check_indices: str = "immediate",
-) -> Module:
-    """Load a module. It runs on the threads it was built for, up to the cores that are here.
-
-    A GPU's module runs on `device`: "cuda:0" by default, or "cuda:1", or a `torch.device`. With
-    `check_indices="deferred"` its calls never wait, and a later one reports a bad index.
-
-    A module is native code: load only those that you would trust as a library.
-    """
-    if check_indices not in ("immediate", "deferred"):
-        raise UsageError(f"check_indices is 'immediate' or 'deferred', not {check_indices!r}")
-    return open_module(path, threads, device, must_run=True, defers=check_indices == "deferred")
-
-
-def note_source_error(module: Module, error: float) -> None:
-    """Write it into the file of a module that was just built, whose path may be gone."""
-    path = Path(f"/proc/self/fd/{module._file.fileno()}")
-    append_manifest(path, replace(remove_manifest(path), source_error=error))
-    module._manifest = replace(module._manifest, source_error=error)
-
-
-def open_module(
-    path: str | os.PathLike[str],
-    threads: int | None,
-    device: object,
-    *,
-    must_run: bool,
-    defers: bool = False,
-) -> Module:
-    file, manifest = read_module(Path(path).expanduser())
-    try:
-        loader = loader_for(manifest.device, _chosen_index(device, manifest, path))
-        if (obstacle := loader.obstacle(manifest.ptx_release)) and must_run:
-            raise FusetuneError(f"{path} {obstacle}")
-        if threads is not None:
-            host.check_threads(threads)
-        used = loader.threads(threads)
-        start = partial(loader.start, file, manifest, used, defers)
-        return Module(file, manifest, used, obstacle or start)
-    except BaseException:
-        file.close()
-        raise
-
-
-def _chosen_index(device: object, manifest: Manifest, path: str | os.PathLike[str]) -> int:
-    name, index = manifest.device.kind if device is None else str(device), driver.gpu_index(device)
-    if index is None and name not in LOADERS:
-        kinds = ", ".join(map(repr, LOADERS))
-        raise UsageError(f"the device must be {kinds}, or one such as 'cuda:1', not {name!r}")
-    if not name.startswith(manifest.device.kind):
-        raise FusetuneError(
-            f"{path} was built for {manifest.device}, and cannot run on {name}; build it again "
-            f"with --target {name}"
-        )
-    return index or 0

@@ -12,7 +12,6 @@ import numpy as np
 from fusetune.core.arrays import Array
 from fusetune.formats.manifest import POSITION_MARK, Kernel
 from fusetune.runtime.module import Module
-from fusetune.runtime.picker import VariantPicker
 from fusetune.runtime.rehearsal import Rehearsal
 
 _FEWEST_CALLS, _MOST_CALLS = 3, 100
@@ -39,7 +38,7 @@ class Profiler:
     """
 
     def __init__(self, module: Module) -> None:
-        self._rehearsal, self._picker = Rehearsal(module), VariantPicker(module.variants)
+        self._rehearsal, self._picker = Rehearsal(module), module._picker
         marks = self._marks = list[tuple[str, float]]()
         # A step runs in the module's own session.
         for each in (module, self._rehearsal.instance):

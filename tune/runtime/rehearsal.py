@@ -11,7 +11,6 @@ import numpy as np
 from fusetune.core.arrays import random_array
 from fusetune.core.entries import ENCODE, IDS, STEP
 from fusetune.runtime.module import Instance, Module, as_instance
-from fusetune.runtime.picker import VariantPicker
 
 
 class Rehearsal:
@@ -20,7 +19,7 @@ class Rehearsal:
     """
 
     def __init__(self, module: Module) -> None:
-        self.instance, self._picker = as_instance(module), VariantPicker(module.variants)
+        self.instance, self._picker = as_instance(module), module._picker
         self._forks: list[Instance] = []
         self._source: Any = None
 

@@ -11,7 +11,6 @@ import numpy as np
 from fusetune.core.arrays import Array
 from fusetune.runtime.library import runtime_function
 from fusetune.runtime.module import Module
-from fusetune.runtime.picker import VariantPicker
 from fusetune.runtime.profile import Events
 
 Argument = tuple[int, int]
@@ -22,7 +21,7 @@ def watch(
     module: Module, inputs: Mapping[str, Array], wanted: Collection[Argument]
 ) -> dict[Argument, Array]:
     """Run the module, and return those buffers as each call leaves them. It stays slower."""
-    events = Events(VariantPicker(module.variants).variant_for(inputs).running_kernels())
+    events = Events(module._picker.variant_for(inputs).running_kernels())
     found: dict[Argument, Array] = {}
 
     def hook(name: str, *arguments: Any) -> None:
