@@ -122,6 +122,13 @@ def test_the_commands_feed_an_encoder(whisper, capsys):
     np.savez("in.npz", input_features=source, input_ids=(ids := token_ids(3)))
     assert not main(["run", path, *options, "-o", "out.npz"])
     assert_close(np.load("out.npz")["logits"], all_logits(model, ids, source)[-1:])
+    for inputs, message in (
+        ({"input_ids": ids}, "the encoder needs 'input_features'"),
+        ({"input_features": source, "decoder_input_ids": ids}, "this module takes ['input_ids']"),
+    ):
+        np.savez("in.npz", **inputs)
+        assert main(["run", path, "--inputs", "in.npz"])
+        assert message in capsys.readouterr().err
 
 
 def test_a_source_is_read_once_and_all_weights_are_stored_once(whisper):

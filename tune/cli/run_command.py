@@ -13,6 +13,7 @@ import numpy as np
 from fusetune.cli.profiles import Row, profile_rows, profile_tables, trace_events
 from fusetune.cli.tables import duration
 from fusetune.core.arrays import Array, random_array
+from fusetune.core.entries import ENCODE
 from fusetune.core.errors import UsageError
 from fusetune.formats.npz import read_npz, write_npz
 from fusetune.system.files import replacing
@@ -45,6 +46,7 @@ def _execute(options: Namespace) -> str:
     module = load(options.module, threads=options.threads, device=options.device)
     if options.inputs:
         inputs = read_npz(options.inputs)
+        _require_source(module, inputs)
     else:
         rng = np.random.default_rng(0)
         inputs = {spec.name: random_array(spec, rng) for spec in module.inputs}
@@ -69,6 +71,13 @@ def _execute(options: Namespace) -> str:
             f"{duration(latency)} with {module.threads} CPU thread(s), on {source}",
         ]
     )
+
+
+def _require_source(module: Module, inputs: Mapping[str, Array]) -> None:
+    """A rehearsal would draw one at random."""
+    for spec in module._picker.inputs.get(ENCODE, ()):
+        if spec.name not in inputs:
+            raise UsageError(f"got the inputs {list(inputs)}, and the encoder needs {spec.name!r}")
 
 
 def _profile(module: Module, inputs: Mapping[str, Array], trace: Path | None) -> list[Row]:

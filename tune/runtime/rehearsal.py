@@ -29,7 +29,7 @@ class Rehearsal:
         if ENCODE in self._picker.inputs:
             (spec,) = self._picker.inputs[ENCODE]
             source = others.pop(spec.name, self._source)
-            if entry == ENCODE:
+            if entry == ENCODE and not others:
                 return partial(self._encode, source)
             if source is None or source is not self._source:
                 self._encode(
