@@ -30,6 +30,7 @@ from harness.turns import in_processes, one_cpu_per_core
 _PRECISIONS = {
     "fp32": {},
     "int8": {"quantize": "int8"},
+    "int8+int16": {"quantize": "int8", "precision": "int16"},
     "int8+bf16": {"quantize": "int8", "precision": "bf16"},
 }
 _PASSAGES = (

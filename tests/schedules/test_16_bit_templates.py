@@ -149,6 +149,19 @@ def test_int16_keeps_four_digits(kind, seed):
         assert relative_error(output, expected) < 4e-4
 
 
+def test_attention_in_int16(seed):
+    rng = Random(seed)
+    network, shapes = attention(rng, seed)
+    while (
+        kernel := Kernel(network, inputs := [*map(torch.randn, shapes)], "int16")
+    ).workload.operands[1].shape[1] % 2:
+        network, shapes = attention(rng, seed)
+    (expected,), (device, runner) = in_float64(network, inputs), instruction_set(rng)
+    for output in kernel.results(kernel.template("short", device), rng, runner):
+        print(relative_error(output, expected))
+        assert relative_error(output, expected) < 4e-4
+
+
 @pytest.mark.parametrize("depth", [16, 16_384])
 def test_no_sum_of_int16_overflows(depth):
     """A row that equals a column comes nearest to the bound. Each has one loud term, or none."""

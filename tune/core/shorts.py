@@ -34,6 +34,11 @@ def column_scales(weights: Array) -> Array:
     return np.asarray(np.maximum(scales, np.finfo(np.float32).tiny)[..., None, :], np.float32)
 
 
+def largest_term(terms: int) -> int:
+    """Return how large each of a column's integers may be, if nothing else is known of them."""
+    return int(min(_COLUMN_LENGTH / np.sqrt(terms), ROW_LENGTH))
+
+
 def as_shorts(weights: Array, scales: Array) -> Array:
     """A weight that is not finite has made its scale so too."""
     with np.errstate(invalid="ignore"):

@@ -50,6 +50,8 @@ class Floats:
             return np.asarray(bits >> _UNUSED_BY_TF32 << _UNUSED_BY_TF32).view(np.float32)
         if precision.allows_shorts and self.layer and self.layer.groups == 1:
             return _in_shorts(self.layer, position, operand)
+        if precision.allows_shorts and not self.layer and operand.ndim > 1:
+            return _in_steps(operand, _row_steps(operand, -1 - position))
         return operand
 
 
@@ -95,7 +97,14 @@ def _in_shorts(layer: Layer, position: int, operand: Array) -> Array:
         steps = layer.as_weights(scales * layer.along_terms(loudness))
     else:
         loudness = layer.along_inputs(loudness)
-        squares = np.square(operand * loudness).sum(-loudness.ndim, keepdims=True)
-        steps = np.sqrt(squares + FAINT) / ROW_LENGTH / loudness
+        steps = _row_steps(operand * loudness, -loudness.ndim) / loudness
     steps *= _WINOGRAD_GAIN if layer.weights.shape[2:][-2:] == (3, 3) else 1
+    return _in_steps(operand, steps)
+
+
+def _row_steps(rows: Array, axis: int) -> Array:
+    return np.asarray(np.sqrt(np.square(rows).sum(axis, keepdims=True) + FAINT) / ROW_LENGTH)
+
+
+def _in_steps(operand: Array, steps: Array) -> Array:
     return np.asarray(np.rint(operand / steps) * steps, np.float32)

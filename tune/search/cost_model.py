@@ -99,8 +99,19 @@ class CostModel:
         self._boosters = {name: own for name, own in current if own[0] == len(self._records[name])}
 
     def predict(self, tables: Sequence[Features]) -> Floats:
-        """Return seconds for the rows of all the tables."""
-        return np.asarray(np.exp(np.concatenate(list(map(self._log_seconds, tables)))))
+        """Return seconds for the rows of all the tables, which are rivals for one workload.
+
+        A template that nothing has been learnt of takes the others' scale. It would otherwise lose
+        to them all on a fast machine, and beat them all on a slow one.
+        """
+        estimates = [np.log(table.rows[:, 0]) for table in tables]
+        corrections = [self._log_seconds(t) - own for t, own in zip(tables, estimates, strict=True)]
+        levels = [np.median(each) for each in corrections if each.any()]
+        usual = np.mean(levels) if levels else 0
+        pairs = zip(estimates, corrections, strict=True)
+        return np.asarray(
+            np.exp(np.concatenate([x + (by if by.any() else usual) for x, by in pairs]))
+        )
 
     def _uncorrected(self, table: Features) -> Floats:
         return np.log(table.rows[:, 0]) if self._base is None else self._base._log_seconds(table)

@@ -1,9 +1,8 @@
 """Every template for CPUs."""
 
 from fusetune.schedules.cpu.templates.attention import Attention
-from fusetune.schedules.cpu.templates.bf16_attention import Bf16Attention
 from fusetune.schedules.cpu.templates.bf16_gemm import Bf16Conv, Bf16Matmul
-from fusetune.schedules.cpu.templates.cached_attention import Bf16Prompt, Prompt, Token
+from fusetune.schedules.cpu.templates.cached_attention import Bf16Prompt, Prompt, ShortPrompt, Token
 from fusetune.schedules.cpu.templates.conv import DirectConv
 from fusetune.schedules.cpu.templates.depthwise import Depthwise
 from fusetune.schedules.cpu.templates.elementwise import Elementwise
@@ -18,10 +17,12 @@ from fusetune.schedules.cpu.templates.order import Order
 from fusetune.schedules.cpu.templates.packed_band import Bf16PackedBand, PackedBand
 from fusetune.schedules.cpu.templates.packed_gemm import Bf16PackedGemm, PackedGemm
 from fusetune.schedules.cpu.templates.packed_gemv import PackedGemv
+from fusetune.schedules.cpu.templates.paired_attention import Bf16Attention
 from fusetune.schedules.cpu.templates.pool import Pool
 from fusetune.schedules.cpu.templates.program import Program
 from fusetune.schedules.cpu.templates.recurrence import Recurrence
 from fusetune.schedules.cpu.templates.rows import Rows
+from fusetune.schedules.cpu.templates.short_attention import ShortAttention
 from fusetune.schedules.cpu.templates.short_gemm import ShortConv, ShortMatmul
 from fusetune.schedules.cpu.templates.short_winograd import ShortWinograd
 from fusetune.schedules.cpu.templates.winograd import Winograd
@@ -50,8 +51,10 @@ TEMPLATES = (
     GroupNorm,
     Attention,
     Bf16Attention,
+    ShortAttention,
     Prompt,
     Bf16Prompt,
+    ShortPrompt,
     Token,
     Recurrence,
     Elementwise,

@@ -67,6 +67,8 @@ class Block:
     sums: Buffer
     peaks: Buffer
     totals: Buffer
+    scales: Buffer
+    """Three rows, for products in integers."""
 
 
 class Attention(Template[Cpu]):
@@ -87,9 +89,15 @@ class Attention(Template[Cpu]):
     name = "cpu.attention"
     revision = 2
     computes = (families.Attention,)
-    _tile = rt.RegisterTile
     _step = 1
     """The terms that one instruction adds to each sum."""
+    _rounding_cycles = 0, 0
+    """For a vector of scores, and for one of queries, keys or values."""
+
+    @property
+    def _slowdown(self) -> float:
+        """That instruction's time, over that of a multiply-add of floats."""
+        return 1
 
     @cached_property
     def _size(self) -> tuple[int, int, int, int, int]:
@@ -118,9 +126,12 @@ class Attention(Template[Cpu]):
         tasks = batch * ceil_div(queries, width)
         products = costs.product_cycles((chunk, depth, width), rows, vectors, depth, device)
         products += costs.product_cycles((features, chunk, width), rows, vectors, chunk, device)
-        products /= self._step
+        products *= self._slowdown / self._step
+        for_scores, for_operands = self._rounding_cycles
         softmax = vectors * (
-            (_WEIGHT_CYCLES + len(self.workload.prologue)) * chunk + features + _CHUNK_CYCLES
+            (_WEIGHT_CYCLES + for_scores + len(self.workload.prologue)) * chunk
+            + features
+            + _CHUNK_CYCLES
         )
         seen = (
             keys
@@ -137,8 +148,9 @@ class Attention(Template[Cpu]):
             seen
             * (depth + features)
             / device.lanes
-            * (_PACKING_MOVES / blocks if knobs["pack"] else is_scattered)
+            * ((_PACKING_MOVES + for_operands) / blocks if knobs["pack"] else is_scattered)
         )
+        cycles += vectors * depth * for_operands
         cycles *= self._padded_queries(width) / (ceil_div(queries, width) * width)
         balance = costs.imbalance(tasks, device.threads)
         return Estimate(
@@ -174,9 +186,9 @@ class Attention(Template[Cpu]):
             writer = Writer.declare(workload, lambda view: view, lanes)
             with parallel(batches, parts) as (batch, part):
                 if knobs["pack"]:
-                    k, v = self._emit_copies(k, v, batch)
+                    k, v = self._emit_copies(knobs, k, v, batch)
                 spare = 0 if isinstance(features, int) else knobs["rows"]
-                heights = depth, self._most_scores(knobs), features + spare, 1, 1
+                heights = depth, self._most_scores(knobs), features + spare, 1, 1, 3
                 arrays = [loops.workspace(height * width) for height in heights]
                 # If causal, early blocks have less to do, so each part takes early and late ones.
                 with serial((blocks - part + parts - 1) // parts) as number:
@@ -227,7 +239,9 @@ class Attention(Template[Cpu]):
     def fits_ranges(self, knobs: Knobs) -> bool:
         return not knobs["pack"] or all(isinstance(each, int) for each in self._size[3:])
 
-    def _emit_copies(self, k: Tensor, v: Tensor, batch: Index) -> tuple[Tensor, Tensor]:
+    def _emit_copies(
+        self, knobs: Knobs, k: Tensor, v: Tensor, batch: Index
+    ) -> tuple[Tensor, Tensor]:
         keys, values = (self._emit_copy(x.view.shape, self._reader(x, batch)) for x in (k, v))
         return keys, values
 
@@ -288,19 +302,30 @@ class Attention(Template[Cpu]):
         """for tile of `rows` keys: for feature: scores[key, queries] += K[key, feature] × Q"""
         lanes, width = self.device.lanes, block.width
         for first, rows in _tiles(count, knobs["rows"]):
-            tile = self._tile(len(rows), knobs["vectors"], lanes)
+            tile = self._new_tile(len(rows), knobs["vectors"])
             base = let(k.view.locate([block.batch, start + first, 0]))
             starts = [base + axis_offset(k.view.axes[1], row) for row in rows]
             tile.accumulate(
                 k.buffer, starts, k.view.axes[2], block.queries, 0, width, unroll=2, ahead=None
             )
-            for row, vector in tile.cells():
-                loops.store(
-                    block.scores,
-                    (first + row) * width + vector * lanes,
-                    tile.get(row, vector),
-                    lanes,
-                )
+            for number, row in enumerate(rows):
+                with unrolled(tile.vectors) as vector:
+                    key = start + first + row
+                    score = self._as_score(tile.get(number, vector), block, vector, k, key)
+                    loops.store(
+                        block.scores, (first + number) * width + vector * lanes, score, lanes
+                    )
+
+    def _new_tile(self, rows: int, vectors: int) -> rt.RegisterTile:
+        return rt.RegisterTile(rows, vectors, self.device.lanes)
+
+    def _as_score(self, sums: Expr, block: Block, vector: Index, k: Tensor, key: Index) -> Expr:
+        """Return what one `vector` of a tile's sums stands for."""
+        return sums
+
+    def _as_mixed(self, sums: Expr, block: Block, vector: Index) -> Expr:
+        """The same for the product with the values."""
+        return sums
 
     def _emit_weights(
         self, knobs: Knobs, block: Block, masks: Sequence[Tensor], start: Index, count: int
@@ -347,7 +372,7 @@ class Attention(Template[Cpu]):
         lanes, width = self.device.lanes, block.width
         along_keys = ((count, axis_offset(v.view.axes[1], 1)),)
         for first, rows in _tiles(self._size[4], knobs["rows"]):
-            tile = self._tile(len(rows), knobs["vectors"], lanes)
+            tile = self._new_tile(len(rows), knobs["vectors"])
             base = let(v.view.locate([block.batch, start, first]))
             starts = [base + axis_offset(v.view.axes[2], row) for row in rows]
             operands = v.buffer, starts, along_keys, block.scores, 0, width
@@ -357,7 +382,8 @@ class Attention(Template[Cpu]):
                 scaled = loops.load(block.sums, at, lanes) * loops.load(
                     factors, vector * lanes, lanes
                 )
-                loops.store(block.sums, at, scaled + tile.get(row, vector), lanes)
+                new = self._as_mixed(tile.get(row, vector), block, vector)
+                loops.store(block.sums, at, scaled + new, lanes)
 
     def _emit_results(self, block: Block, writer: Writer) -> None:
         (_, queries, _, _, features), lanes = self._size, self.device.lanes

@@ -11,6 +11,7 @@ from tvm import tirx
 from tvm.tirx import PrimFunc
 
 from fusetune.core.device import Cpu
+from fusetune.core.precision import SHORTS
 from fusetune.core.workload import Workload
 from fusetune.schedules.caches import Cached, PromptAttention, TokenAttention
 from fusetune.schedules.cpu import costs, loops
@@ -19,7 +20,8 @@ from fusetune.schedules.cpu.long_sums import VectorSums
 from fusetune.schedules.cpu.loops import LINE, Tensor
 from fusetune.schedules.cpu.register_tile import RegisterTile
 from fusetune.schedules.cpu.templates.attention import Attention
-from fusetune.schedules.cpu.templates.bf16_attention import Bf16Attention
+from fusetune.schedules.cpu.templates.paired_attention import Bf16Attention
+from fusetune.schedules.cpu.templates.short_attention import ShortAttention
 from fusetune.schedules.cpu.writer import FUNCTIONS, Writer
 from fusetune.schedules.elementwise import apply_steps
 from fusetune.schedules.long_sums import CHUNK_CHAIN, Cell
@@ -88,6 +90,16 @@ class Bf16Prompt(Prompt):
     @classmethod
     def accepts(cls, workload: Workload, device: Cpu) -> bool:
         is_paired = may_round(workload, device) and Cached(workload).depth % 2 == 0
+        return is_paired and super().accepts(workload, device)
+
+
+class ShortPrompt(Prompt):
+    name = "cpu.short_prompt_attention"
+    member = ShortAttention
+
+    @classmethod
+    def accepts(cls, workload: Workload, device: Cpu) -> bool:
+        is_paired = workload.precision == SHORTS and Cached(workload).depth % 2 == 0
         return is_paired and super().accepts(workload, device)
 
 
