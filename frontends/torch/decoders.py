@@ -66,13 +66,13 @@ def import_decoder(source: Any, given: Given, notes: Sequence[str] = ()) -> list
     with quietly():
         hollow = Hollow(source)
         tokenizer = load_tokenizer(source.name_or_path) if source.name_or_path else None
+        is_closed = tokenizer is not None and closes_up(tokenizer)
         forms = {n: exact_form(x, given.allows_halves) for n, x in hollow.columns.items()}
         with hollow.filled(_matrices(hollow, forms, None)):
             layers = find_layers(hollow.model, context)
             check_steady(hollow.model, context)
         entries = _entries(hollow.model, context, given.batch, sizing)
     packed = pack_tokenizer(tokenizer) if tokenizer else ""
-    is_closed = tokenizer is not None and closes_up(tokenizer)
     ends, room = _end_tokens(source, tokenizer), _source_room(entries[-1]) if sizing else 0
     decoder = Decoder(context, ends, packed, _generation(source), given.batch, room, is_closed)
     return _Import(hollow, forms, layers, entries, decoder, tuple(notes)).models(None)

@@ -245,6 +245,17 @@ def test_a_prompt_is_multiplied_in_bfloat16(monkeypatch):
     assert {each.dtype for each in module.state[1:]} == {"bfloat16"}
 
 
+def test_a_prompt_attends_in_int16(monkeypatch):
+    others = [each for each in TEMPLATES["cpu"] if each is not cached_attention.Prompt]
+    monkeypatch.setitem(TEMPLATES, "cpu", others)
+    model, ids = language_model("Mistral", sliding_window=30), token_ids(CONTEXT)
+    module = fusetune.build(model, context=CONTEXT, precision="int16", target="cpu")
+    assert "cpu.short_prompt_attention" in {each.template for each in module.variants[1].kernels}
+    logits, positions = fed_in_pieces(module.instance(), ids, PIECES)
+    expected = all_logits(model, ids)[positions]
+    assert 1e-5 < np.linalg.norm(logits - expected) / np.linalg.norm(expected) < 5e-4
+
+
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("kind", ["Mistral", "Gemma2", "GraniteSWA"])
 def test_sliding_windows_capped_scores_and_sinks(kind, target):

@@ -105,16 +105,19 @@ def test_only_a_tensor_that_all_its_readers_round_is_stored_narrow():
     assert error_of(fusetune.build(model, x, precision="bf16"), model, x) < 4e-3
 
 
-@natively
-def test_attention_over_a_range(monkeypatch):
+@pytest.mark.parametrize(
+    ("precision", "kind", "tolerance"),
+    [pytest.param("bf16", "bf16", 5e-3, marks=natively), ("int16", "short", 5e-4)],
+)
+def test_attention_over_a_range(precision, kind, tolerance, monkeypatch):
     monkeypatch.setitem(
         TEMPLATES, "cpu", [t for t in TEMPLATES["cpu"] if t.name != "cpu.attention"]
     )
     layer = nn.Sequential(nn.TransformerEncoderLayer(128, 2, 256, batch_first=True)).eval()
-    module = fusetune.build(layer, precision="bf16", input="input=1,n,128", dim="n=1..150")
-    assert "cpu.bf16_attention" in {each.template for each in module.kernels}
+    module = fusetune.build(layer, precision=precision, input="input=1,n,128", dim="n=1..150")
+    assert f"cpu.{kind}_attention" in {each.template for each in module.kernels}
     for tokens in (1, 33, 150):
-        assert error_of(module, layer, torch.randn(1, tokens, 128)) < 5e-3
+        assert error_of(module, layer, torch.randn(1, tokens, 128)) < tolerance
 
 
 @pytest.mark.parametrize("isa", ["cpu", "cpu:sse4"])

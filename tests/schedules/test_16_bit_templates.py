@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from cpu_kernels import run_on_cpu
-from networks import assert_close, channels_last, fused, in_float64
+from networks import Function, assert_close, channels_last, fused, in_float64
 from random_workloads import attention, convolution, matmul, size
 from torch import nn
 
@@ -158,8 +158,35 @@ def test_attention_in_int16(seed):
         network, shapes = attention(rng, seed)
     (expected,), (device, runner) = in_float64(network, inputs), instruction_set(rng)
     for output in kernel.results(kernel.template("short", device), rng, runner):
-        print(relative_error(output, expected))
         assert relative_error(output, expected) < 4e-4
+
+
+@pytest.mark.parametrize("kind", ["flat", "peaked", "sink", "uneven", "masked", "nan", "infinity"])
+def test_attention_in_int16_at_its_extremes(kind):
+    """Equal weights on equal values come nearest to overflowing."""
+    (q, k, v), mask = torch.randn(3, 1, 1, 131, 32), torch.zeros(1, 131)
+    if kind == "flat":
+        q, v = q * 1e-6, v.sign()[:, :, :1] + v * 1e-6
+    elif kind == "peaked":
+        q, k = 3 * k, 3 * k
+    elif kind == "sink":
+        mask[0, 0], v[:, :, 0] = 12, v[:, :, 0] * 1e-5
+    elif kind == "uneven":
+        q, k, v = q * 1e9, k * 1e-9, v * 10 ** torch.empty(131, 1).uniform_(-12, -4)
+    elif kind == "masked":
+        mask[0, 40:], k[:, :, 40:], v[:, :, 40:] = -torch.inf, 1e12, 1e12
+    else:
+        v[0, 0, 70, 3] = float(kind)
+    network, inputs = Function(torch.nn.functional.scaled_dot_product_attention), [q, k, v, mask]
+    kernel, (expected,) = Kernel(network, inputs, "int16"), in_float64(network, inputs)
+    template = kernel.template("short", HOST)
+    for keys in (24, 128):
+        knobs = next(each for each in template.space if each["keys"] == keys)
+        output = run_on_cpu(template, knobs, kernel.call, kernel.buffers, HOST)
+        if np.isfinite(expected).all():
+            assert relative_error(output, expected) < 4e-4
+        else:
+            assert not np.isfinite(output.reshape(expected.shape)[..., 3]).any()
 
 
 @pytest.mark.parametrize("depth", [16, 16_384])

@@ -82,6 +82,18 @@ def test_the_cost_model_learns_from_another_workload(tasks):
     assert np.abs(np.log(model.predict(tasks[1].features)) - truth).mean() < before / 4
 
 
+@pytest.mark.parametrize("pace", [0.1, 10])
+def test_a_template_with_no_records_takes_the_scale_of_its_rivals(tasks, pace):
+    (task, *_), model = tasks, CostModel(tasks[0].device)
+    for each in task.schedules[:20]:
+        outcome = Timing(pace * each.template.estimate(each.knobs).seconds, 0, 1)
+        revision = each.template.revision
+        model.learn(Record(task.workload, task.device, "cpu.matmul", revision, each.knobs, outcome))
+    (known,) = task.features
+    predicted = model.predict([known, replace(known, template="cpu.another")])
+    np.testing.assert_allclose(predicted, pace * np.tile(known.rows[:, 0], 2), 1e-3)
+
+
 def test_trials_go_to_the_costly_kernel_and_its_twin_gets_the_winner(tasks):
     index = RecordIndex()
     records = search(tasks, index, 60)

@@ -10,12 +10,13 @@ from typing import Any
 from fusetune.backends.backend import Backend
 from fusetune.core.device import Device
 from fusetune.core.errors import UsageError
-from fusetune.core.precision import NARROW, Precision
+from fusetune.core.precision import FULL, NARROW, Precision
 from fusetune.frontends.model import Model
 from fusetune.fusion.ir.fused import FusedGraph
 from fusetune.pipeline.setting import in_precision
 from fusetune.records.index import RecordIndex
 from fusetune.records.record import Record
+from fusetune.schedules.template import Template
 from fusetune.search.choose import Choice
 
 _LEAST_SHARE, _LEAST_GAIN = 0.02, 0.05
@@ -70,8 +71,11 @@ def records_summary(index: RecordIndex, choices: Sequence[Choice], device: Devic
 
 
 def rounding_note(choices: Sequence[Choice]) -> str:
+    def rounds(template: Template[Any]) -> bool:
+        return template.rounds_operands or template.workload.family.roughest_precision() != FULL
+
     flops = [(c.task.calls * c.task.workload.flops, c.schedule.template) for c in choices]
-    rounded = sum(count for count, template in flops if template.rounds_operands)
+    rounded = sum(count for count, template in flops if rounds(template))
     return (
         f"{rounded / max(sum(count for count, _ in flops), 1):.0%} of the arithmetic is in "
         "16 bits; the rest is faster in float32, or has no such kernel"
