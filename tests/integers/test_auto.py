@@ -69,6 +69,20 @@ def test_a_transformer_over_a_range(target, even_times):
         assert 1e-4 < error_of(module, layer, torch.randn(1, tokens, 64)) < 1.2 * 3e-3
 
 
+def test_one_hard_sample_among_many_is_within_the_tolerance(even_times):
+    """Only the quiet branch answers it."""
+
+    def forward(loud, quiet, x):
+        return loud(x.relu()) + quiet(x.tanh()) / 100
+
+    network = Function(forward, *(nn.Linear(128, 128, bias=False) for _ in range(2)))
+    samples = torch.randn(12, 64, 128)
+    samples[2] = -samples[2].abs()
+    options = {"calibration": samples, "tolerance": 1e-3, "target": "cpu"}
+    module = fusetune.build(network, samples[0], precision="auto", **options)
+    assert max(error_of(module, network, each) for each in samples) < 1e-3
+
+
 def test_a_hopeful_simulation_is_caught_on_the_module(monkeypatch, even_times):
     monkeypatch.setattr(frontier, "largest_error", lambda *sides: largest_error(*sides) / 9)
     network, x = one_layer_matters(), torch.randn(64, 128)

@@ -77,15 +77,15 @@ def choose_plan(
     }
     if goal.timer:
         times = timed(model, graph, offers, goal.timer)
-        outputs = simulation.outputs(samples.held_back[0], {})
-        samples = samples.for_outputs_of(min((each.size for each in outputs), default=0))
+        samples = samples.for_a_mix()
     else:
         times = as_asked(model, sites, offers)
     groups = [_options(keys, offers, times) for keys in _decided_together(sites)]
     frontier = Frontier(simulation, groups, samples.judging)
     blind = pick = frontier.fastest
     if goal.limit is not None:
-        blind = frontier.within(_MARGIN * goal.limit, samples.judging, pick)
+        share = _MARGIN / frontier.reach() if goal.timer else _MARGIN
+        blind = frontier.within(share * goal.limit, samples.judging, pick)
         pick = frontier.within(goal.limit, samples.held_back, blind)
     return Choice(sites, samples, integers, times, frontier, pick, pick != blind)
 

@@ -23,6 +23,8 @@ from fusetune.mixing.ways import Plan
 _LEAST_ERROR, _RUINED = 1e-15, 1e3
 """No rounding is free of harm, and an error that is not finite counts as the second."""
 _MOST_PLANS = 256
+_DEVIATIONS = 4
+"""Errors have a long tail. A module also rounds each sample otherwise than the simulation did."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,6 +118,11 @@ class Frontier:
     def worst(self, pick: Pick, samples: Sequence[Inputs]) -> tuple[float, Inputs]:
         sample = max(samples, key=partial(self._error, pick))
         return self._error(pick, sample), sample
+
+    def reach(self) -> float:
+        """Return how many times as large as its samples' worst another input's error may be."""
+        errors = np.array([self._error(self.fastest, each) for each in self._samples])
+        return float(max(1, (errors.mean() + _DEVIATIONS * errors.std()) / (errors.max() or 1)))
 
     def _error(self, pick: Pick, sample: Inputs) -> float:
         if not (plan := plan_of(pick)):

@@ -50,10 +50,10 @@ def mix_of(choice: Choice, tolerance: float) -> Mix:
     )
     # The pick has shown how far the samples lie from the predictions.
     predicted, picks = frontier.predicted(choice.pick), frontier.picks()
-    reach = tolerance * (predicted / choice.error if choice.error else 1)
+    usable = tolerance / frontier.reach() * (predicted / choice.error if choice.error else 1)
 
     def speedup(factor: float) -> float:
-        fitting = (each for each in picks if frontier.predicted(each) <= factor * reach)
+        fitting = (each for each in picks if frontier.predicted(each) <= factor * usable)
         both = seconds(choice.pick), seconds(choice.pick if factor == 1 else next(fitting))
         return seconds(frontier.exact) / (max(both) if factor < 1 else min(both))
 

@@ -16,7 +16,7 @@ Inputs = Mapping[str, Array]
 
 _MOST_HELD_BACK, _MOST_JUDGING, _FEWEST_FITTING = 4, 4, 4
 _FOR_EACH_HELD_BACK = 8
-_FEW_OUTPUTS, _MOST_FOR_FEW_OUTPUTS = 64, 32
+_MOST_FOR_A_MIX = 32
 
 
 @dataclass(frozen=True)
@@ -31,10 +31,10 @@ class Samples:
     fitting: Sequence[Inputs] = ()
     are_real: bool = False
 
-    def for_outputs_of(self, elements: int) -> Samples:
-        """The error of a few numbers varies much from one input to the next, so more must judge."""
-        others = self.all[len(self.held_back) :][:_MOST_FOR_FEW_OUTPUTS]
-        return replace(self, judging=others) if elements < _FEW_OUTPUTS and others else self
+    def for_a_mix(self) -> Samples:
+        """It spends all of the tolerance, and one input's error can be twice another's."""
+        others = self.all[len(self.held_back) :][:_MOST_FOR_A_MIX]
+        return replace(self, judging=others) if others else self
 
     @staticmethod
     def real(samples: Sequence[Inputs]) -> Samples:
