@@ -102,7 +102,7 @@ def main(parser: argparse.ArgumentParser) -> None:
     add("model", help="its name on the hub")
     add("--peers", type=Path, required=True, metavar="DIR", help="it has onnx and ctranslate2")
     add("--clips", nargs="+", default=[], metavar="FILE.wav")
-    add("--precision", choices=_PRECISIONS, default="fp32", help="int8+bf16 is int8 for the peers")
+    add("--precision", choices=_PRECISIONS, default="fp32", help="the peers get what precedes a +")
     add("--threads", type=int, default=1)
     add("--budget", help="for the search (default: no search)")
     add("--log", help="the record log (default: fusetune's own)")

@@ -106,13 +106,16 @@ def test_bfloat16_rounds_as_torch_does(kind, seed, runner):
         assert_close(output.reshape(expected.shape), expected, tolerance)
 
 
-def test_attention_in_bfloat16(seed, runner):
-    rng = Random(seed)
-    network, shapes = attention(rng, seed)
-    while (
-        kernel := Kernel(network, inputs := [*map(torch.randn, shapes)], "bf16")
-    ).workload.operands[1].shape[1] % 2:
+def attention_of_an_even_depth(rng, seed, precision):
+    while True:
         network, shapes = attention(rng, seed)
+        kernel = Kernel(network, inputs := [*map(torch.randn, shapes)], precision)
+        if kernel.workload.operands[1].shape[1] % 2 == 0:
+            return network, inputs, kernel
+
+
+def test_attention_in_bfloat16(seed, runner):
+    network, inputs, kernel = attention_of_an_even_depth(rng := Random(seed), seed, "bf16")
     (expected,) = in_float64(network, [*(x.bfloat16().float() for x in inputs[:3]), *inputs[3:]])
     for output in kernel.results(kernel.template("bf16"), rng, runner):
         assert relative_error(output, expected) < 2**-8
@@ -150,12 +153,7 @@ def test_int16_keeps_four_digits(kind, seed):
 
 
 def test_attention_in_int16(seed):
-    rng = Random(seed)
-    network, shapes = attention(rng, seed)
-    while (
-        kernel := Kernel(network, inputs := [*map(torch.randn, shapes)], "int16")
-    ).workload.operands[1].shape[1] % 2:
-        network, shapes = attention(rng, seed)
+    network, inputs, kernel = attention_of_an_even_depth(rng := Random(seed), seed, "int16")
     (expected,), (device, runner) = in_float64(network, inputs), instruction_set(rng)
     for output in kernel.results(kernel.template("short", device), rng, runner):
         assert relative_error(output, expected) < 4e-4

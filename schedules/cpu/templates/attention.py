@@ -308,13 +308,11 @@ class Attention(Template[Cpu]):
             tile.accumulate(
                 k.buffer, starts, k.view.axes[2], block.queries, 0, width, unroll=2, ahead=None
             )
-            for number, row in enumerate(rows):
-                with unrolled(tile.vectors) as vector:
-                    key = start + first + row
-                    score = self._as_score(tile.get(number, vector), block, vector, k, key)
-                    loops.store(
-                        block.scores, (first + number) * width + vector * lanes, score, lanes
-                    )
+            for row, vector in tile.cells():
+                key = start + first + row
+                key = key if isinstance(count, int) else loops.smaller(key, start + count - 1)
+                score = self._as_score(tile.get(row, vector), block, vector, k, key)
+                loops.store(block.scores, (first + row) * width + vector * lanes, score, lanes)
 
     def _new_tile(self, rows: int, vectors: int) -> rt.RegisterTile:
         return rt.RegisterTile(rows, vectors, self.device.lanes)
