@@ -2,8 +2,11 @@
 
 import json
 import warnings
+from contextlib import nullcontext
 from functools import partial
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from networks import TARGETS, Function
@@ -12,7 +15,10 @@ from torch import nn
 
 import fusetune
 from fusetune.cli.main import main
+from fusetune.core.precision import SHORTS
+from fusetune.frontends.steering import Rounding
 from fusetune.measure.compare import largest_error
+from fusetune.measure.roundings import follow_roundings
 from fusetune.mixing import choice, compensation, frontier
 from fusetune.pipeline import stages
 from fusetune.schedules.cpu.writer import Writer
@@ -102,6 +108,21 @@ def test_a_wrong_kernel_before_a_quantiser_is_refused(monkeypatch, even_times):
         fusetune.build(
             network, samples[0], precision="auto", calibration=samples, tolerance=2e-3, target="cpu"
         )
+
+
+@pytest.mark.parametrize(("wrong", "is_excused"), [(0, True), (1, False)])
+def test_only_a_row_that_the_reference_is_unsure_of_may_be_far_off(wrong, is_excused):
+    """The first row amplifies any change of the input."""
+    x = np.random.default_rng(0).uniform(-90, 90, (200, 64)).astype("f")
+
+    def steered(inputs, steer):
+        exact = x + (inputs["x"] - x) * np.float32([[1e3], *[[1]] * 199])
+        return [steer(Rounding("q", np.rint(exact).astype("int8"), exact))]
+
+    stored = np.rint(x * np.where(np.arange(200)[:, None] == wrong, 0.5, 1)).astype("int8")
+    model = SimpleNamespace(steered=steered, reference=SimpleNamespace(name="the reference"))
+    with nullcontext() if is_excused else pytest.raises(fusetune.FusetuneError, match="tensor 'q'"):
+        follow_roundings(model, {"x": x}, {"q": stored}, SHORTS.model_tolerance, SHORTS)
 
 
 def doubling_before_a_quantiser(write):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -106,20 +106,25 @@ class SecondOpinions:
 
     @cached_property
     def _nudged(self) -> list[Sequence[Array]]:
-        rng = np.random.default_rng(0)
-
-        def nudge(array: Array, is_even: bool) -> Array:
-            if not is_float(array):
-                return array
-            size = max(_NUDGE, _last_bit(array.dtype.name))
-            change = DRIFT if is_even else size * rng.standard_normal(array.shape)
-            return np.asarray(array * (1 + change), array.dtype)
-
         # Random changes cancel in a long sum.
-        return [
-            self.model.reference({name: nudge(x, is_even) for name, x in self.inputs.items()})
-            for is_even in [False] * _NUDGES + [True] * self.is_offset
-        ]
+        return list(map(self.model.reference, nudges(self.inputs, _NUDGE, evenly=self.is_offset)))
+
+
+def nudges(
+    inputs: Mapping[str, Array], size: float, *, evenly: bool = False
+) -> Iterator[dict[str, Array]]:
+    """Change the floats at random by about that share, a few times, and perhaps `evenly` too."""
+    rng = np.random.default_rng(0)
+
+    def nudge(array: Array, is_even: bool) -> Array:
+        if not is_float(array):
+            return array
+        own = max(size, _last_bit(array.dtype.name))
+        change = DRIFT if is_even else own * rng.standard_normal(array.shape)
+        return np.asarray(array * (1 + change), array.dtype)
+
+    for is_even in [False] * _NUDGES + [True] * evenly:
+        yield {name: nudge(x, is_even) for name, x in inputs.items()}
 
 
 def _last_bit(dtype: str) -> float:

@@ -15,7 +15,7 @@ from fusetune.backends.backend import Backend
 from fusetune.core.arrays import random_array
 from fusetune.core.entries import CALL, ENCODE, STEP
 from fusetune.core.errors import FusetuneError
-from fusetune.core.precision import FULL, NARROW, Precision
+from fusetune.core.precision import NARROW, Precision
 from fusetune.core.size import at, spelled_sizes
 from fusetune.frontends.model import Model
 from fusetune.fusion.ir.fused import FusedGraph, Tap
@@ -61,7 +61,7 @@ class _Case:
             views = {tap: at(tap.view, self.model.sizing.sizes) for tap in self.taps}
             stored = {tap.name: view.gather(buffers[self.taps[tap]]) for tap, view in views.items()}
             inputs = samples[number].inputs
-            expected = follow_roundings(self.model, inputs, stored, tolerance, precision != FULL)
+            expected = follow_roundings(self.model, inputs, stored, tolerance, precision)
             samples[number] = Sample(inputs, expected)
         return verify_module(outputs, self.model, samples, tolerance, self.is_typical, precision)
 
