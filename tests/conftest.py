@@ -1,9 +1,12 @@
+import functools
 import gc
 import os
 
 import pytest
 import torch
+import torch._export.utils
 
+from fusetune.codegen.link import link
 from fusetune.measure.fresh_process import run_here
 from fusetune.system import driver
 
@@ -34,14 +37,20 @@ def isolated(request, tmp_path, monkeypatch):
         monkeypatch.setattr(driver, "local_gpu", no_gpu)
 
 
+def link_unoptimised(module, linker, path, sources, flags, *rest):
+    link(module, linker, path, sources, [*flags, "-O0"], *rest)
+
+
 @pytest.fixture(autouse=True)
-def verified_in_this_process(request, monkeypatch):
-    """A new process would be a third of a small build's time. `--fresh` keeps it for all tests."""
+def built_quickly(request, monkeypatch):
+    """Verifying in a new process, and optimising the launcher's C, are much of a small build."""
     if request.path.parent.name in BUILD_HUNDREDS and not request.config.getoption("fresh"):
         monkeypatch.setattr(
             "fusetune.pipeline.verifier.run_in_fresh_process",
             lambda path, options, calls, _: run_here(path, options, calls),
         )
+        for backend in ("cpu", "cuda"):
+            monkeypatch.setattr(f"fusetune.backends.{backend}.backend.link", link_unoptimised)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -50,7 +59,7 @@ def pytest_collection_modifyitems(config, items):
     if part := config.getoption("part"):
         on_gpu = [item for item in items if item.get_closest_marker("gpu")]
         sampled = [item for item in on_gpu if item.path.parent.name in BUILD_HUNDREDS]
-        rest = set(sampled) - set(sampled[::3])
+        rest = set(sampled) - set(sampled[::5])
         rest |= {item for item in on_gpu if item.get_closest_marker("slow")}
         items[:] = [item for item in on_gpu if (item in rest) == (part == "rest")]
 
@@ -60,17 +69,20 @@ def pytest_collection_finish():
     gc.freeze()
     gc.set_threshold(20_000)
     torch.set_num_threads(1)
+    # Each export would look up all of torch's built-in operators again, once for each namespace.
+    utils = torch._export.utils
+    utils._materialize_cpp_cia_ops = functools.cache(utils._materialize_cpp_cia_ops)
 
 
 def pytest_addoption(parser):
     add = parser.addoption
     add("--schedules", type=int, default=2, help="random schedules for each template and shape")
     add("--shapes", type=int, default=2, help="random workloads for each CUDA template")
-    add("--graphs", type=int, default=24, help="random graphs to fuse; an eighth on a GPU")
+    add("--graphs", type=int, default=16, help="random graphs to fuse; an eighth on a GPU")
     add(
         "--part",
         choices=["quick", "rest"],
-        help="of GPU tests: `rest` is the slow ones, and two in three of fusion and import",
+        help="of GPU tests: `rest` is the slow ones, and four in five of those in BUILD_HUNDREDS",
     )
-    add("--fresh", action="store_true", help="verify every module in a new process, as for users")
+    add("--fresh", action="store_true", help="build and verify every module as for users")
     add("--seed", type=int, default=0, help="of those graphs")

@@ -257,7 +257,9 @@ def test_a_prompt_attends_in_int16(monkeypatch):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("kind", ["Mistral", "Gemma2", "GraniteSWA"])
+@pytest.mark.parametrize(
+    "kind", [pytest.param("Mistral", marks=pytest.mark.slow), "Gemma2", "GraniteSWA"]
+)
 def test_sliding_windows_capped_scores_and_sinks(kind, target):
     """Every other layer of the Gemma has a window, and its cap is low enough to matter.
 

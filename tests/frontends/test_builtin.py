@@ -14,7 +14,7 @@ from fusetune.frontends import builtin
         ("mlp", 535_818, 3),
         pytest.param("resnet18", 11_689_512, 23, marks=pytest.mark.slow),
         pytest.param("resnet50", 25_557_032, 56, marks=pytest.mark.slow),
-        ("mobilenet_v2", 3_504_872, 54),
+        pytest.param("mobilenet_v2", 3_504_872, 54, marks=pytest.mark.slow),
         ("bert_mini", 11_104_256, 29),
     ],
 )

@@ -201,7 +201,9 @@ def test_a_loop_is_tuned_as_its_kernels_are(tmp_path):
     assert all("seconds" in each["outcome"] for each in records)
 
 
-@pytest.mark.parametrize("name", ["scan", "while", "nested", "map"])
+@pytest.mark.parametrize(
+    "name", ["scan", "while", "map", pytest.param("nested", marks=pytest.mark.slow)]
+)
 def test_torch_compile_takes_them_into_its_module(built, name):  # noqa: F811
     twins = Twins(Function(SOURCES[name], nn.Linear(70, 70)))
     for x in torch.randn(5, 2, 70) + 1, torch.randn(5, 2, 70) - 1, torch.randn(8, 2, 70) / 100:

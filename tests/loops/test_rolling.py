@@ -65,7 +65,16 @@ def built(function, steps, **options):
     return module
 
 
-@pytest.mark.parametrize("function", [state_space, two_layers, solver, sampler, leapfrog, filling])
+@pytest.mark.parametrize(
+    "function",
+    [
+        state_space,
+        solver,
+        sampler,
+        filling,
+        *(pytest.param(x, marks=pytest.mark.slow) for x in (two_layers, leapfrog)),
+    ],
+)
 def test_more_steps_take_no_more_kernels(function):
     few, many = (built(function, steps).kernels for steps in (24, 48))
     assert len(few) == len(many) < 24
