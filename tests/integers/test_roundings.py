@@ -12,6 +12,7 @@ from fusetune.pipeline import stages
 from fusetune.schedules.cpu.templates.integer_gemm import IntegerGemm
 
 
+@pytest.mark.slow
 def test_ten_seeds_of_a_deep_model_pass_though_roundings_spread():
     errors = []
     for seed in range(10):
